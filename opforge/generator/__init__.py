@@ -1,0 +1,25 @@
+"""What a family is written against: element types, tensors, the tiler, kernel parameters and the contract."""
+
+from opforge.generator.contract import Choice, Definition, Entry, Family, Flag, Launch, Plan, Problem, Target
+from opforge.generator.elements import element_type
+from opforge.generator.parameters import Field, Parameters
+from opforge.generator.tensor import Tensor, expect_tensor
+from opforge.generator.tiler import TVTiler
+
+__all__ = [
+    "Choice",
+    "Definition",
+    "Entry",
+    "Family",
+    "Field",
+    "Flag",
+    "Launch",
+    "Parameters",
+    "Plan",
+    "Problem",
+    "TVTiler",
+    "Target",
+    "Tensor",
+    "element_type",
+    "expect_tensor",
+]

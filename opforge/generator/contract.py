@@ -1,0 +1,180 @@
+"""The family contract: all that the manifest, the profiler and the commands know of a family."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from opforge.errors import UnsupportedError
+from opforge.generator.elements import ElementType
+from opforge.generator.parameters import Parameters
+from opforge.generator.tensor import Tensor
+from opforge.generator.tiler import TVTiler
+
+
+@dataclass(frozen=True)
+class Target:
+    """The device that a choice or a plan is made for."""
+
+    name: str
+    arch: int
+    multiprocessors: int
+    l2_bytes: int
+
+
+@dataclass(frozen=True)
+class Problem:
+    """A checked call. A family subclasses it to carry what its plan needs."""
+
+    tensors: Mapping[str, Tensor]
+    """Each array that the kernels touch, by keyword. Outputs that the caller left out are allocated from this."""
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One `__global__` function of a rendered file. It hands its parameters to the template's `function`."""
+
+    name: str
+    function: str
+    parameters: Parameters
+    threads: int
+    waits: bool = False
+    """It calls `wait_for_producer()` before touching memory, so it may be launched with pdl."""
+    resident_blocks: int | None = None
+    """Launch bounds' second argument. Without it, ptxas holds loads back to save registers."""
+
+
+@dataclass(frozen=True)
+class Launch:
+    entry: Entry
+    grid: tuple[int, ...]
+    arguments: Mapping[str, Any]
+    shared_bytes: int = 0
+    block: tuple[int, ...] = ()
+    """The entry's threads in one dimension, if left out."""
+
+    def __post_init__(self) -> None:
+        if any(extent > limit for extent, limit in zip(self.grid, (2**31 - 1, 65535, 65535), strict=False)):
+            raise UnsupportedError(f"the problem needs a grid of {self.grid} blocks, which is past CUDA's limit")
+
+    @property
+    def dimensions(self) -> tuple[int, ...]:
+        """The grid's x, y and z, then the block's."""
+        return (*self.grid, 1, 1)[:3] + (*(self.block or (self.entry.threads,)), 1, 1)[:3]
+
+
+@dataclass(frozen=True)
+class Plan:
+    launches: Sequence[Launch]
+    scratch_bytes: int = 0
+
+
+class Choice(NamedTuple):
+    configuration: Any
+    reason: str
+
+
+@dataclass(frozen=True)
+class Flag:
+    """A problem argument of the profiler: a flag, a test-list column and a CSV column."""
+
+    name: str
+    default: str
+    help: str
+    values: type[int] | type[float] | type[complex] | tuple[str, ...] = int
+    aliases: tuple[str, ...] = ()
+
+
+class Definition(ABC):
+    """One operation, as its family describes it. Nothing here compiles, allocates or launches."""
+
+    name: str
+    description: str
+    template: str | Path
+    """A name under opforge/templates, or the path of the family's own file."""
+    elements: Sequence[ElementType]
+    """The types that the template uses; their headers are included."""
+    configurations: Sequence[Any]
+    """Hashable objects; `str()` of each is its lasting name."""
+    outputs: Sequence[str] = ("out",)
+    """The keywords of the arrays that are written."""
+    in_place: Sequence[tuple[str, str]] = ()
+    """(input, output) pairs that may be one and the same array."""
+    core: bool = True
+    """Whether commands take this operation when they are given no --kernels."""
+    include_folders: Sequence[str] = ()
+    bit_exact: bool = True
+    """For a peer's kernel: whether it is held to the same reference as the operation's own."""
+
+    @abstractmethod
+    def entries(self, configuration: Any) -> Sequence[Entry]:
+        """The kernels in this configuration's file. Each is compiled when a plan first names it."""
+
+    @abstractmethod
+    def tilers(self, configuration: Any) -> Mapping[str, TVTiler]:
+        """The thread-value layouts that the template indexes with."""
+
+    problem: Callable[..., Problem]
+    """A method with the operation's own signature. It gets a Tensor for each array, and raises on a wrong call."""
+
+    def refusal(self, configuration: Any, problem: Any) -> str | None:
+        """Why this configuration cannot run this problem, if it cannot."""
+        return None
+
+    def choose(self, problem: Any, target: Target) -> Choice:
+        """The configuration to run when none is named or tuned."""
+        for configuration in self.configurations:
+            if self.refusal(configuration, problem) is None:
+                return Choice(configuration, "it is the first that can run the problem")
+        raise UnsupportedError(f"no configuration of {self.name} can run this problem")
+
+    @abstractmethod
+    def plan(self, configuration: Any, problem: Any, target: Target) -> Plan:
+        """The launches for one problem."""
+
+    def problem_class(self, problem: Any) -> str:
+        """A name shared by the problems that one tuning result serves."""
+        return " ".join(
+            f"{name}:{'x'.join(size_class(extent) for extent in tensor.shape)}@{tensor.alignment}"
+            for name, tensor in problem.tensors.items()
+        )
+
+    reference: Callable[..., Mapping[str, np.ndarray]]
+    """A method that takes the call's inputs, as NumPy arrays and numbers, and gives each output by keyword."""
+
+    def tolerance(self, inputs: Mapping[str, Any], *, peer: bool) -> Mapping[str, np.ndarray | float]:
+        """Per output, the error allowed on top of one step of its type. An output left out must match bit for bit.
+
+        A `peer` is another library, which may round and order its arithmetic differently.
+        """
+        return {}
+
+    example: Callable[..., Mapping[str, Any]]
+    """A method that turns the values of the family's flags into a call's keywords, with a Tensor for each input."""
+
+    @abstractmethod
+    def check_calls(self) -> Iterable[Mapping[str, Any]]:
+        """Small, awkward calls for `opforge check`. Every configuration must be able to run at least one."""
+
+    def flops(self, problem: Any) -> int:
+        return sum(tensor.size for name, tensor in problem.tensors.items() if name not in self.outputs)
+
+    def peer(self, provider: str) -> "Definition | Callable[..., None]":
+        """Another library's version: a Definition of its kernel, or a function of a call's keywords."""
+        raise UnsupportedError(f"{provider} has no counterpart of {self.name}")
+
+
+@dataclass(frozen=True)
+class Family:
+    kind: str
+    flags: Sequence[Flag]
+    definitions: Callable[[], Iterable[Definition]]
+
+
+def size_class(extent: int) -> str:
+    """The least of 1, 2, 3, 4, 6, 8, 12, 16, ... that is at least `extent`."""
+    power = 1 << max(extent - 1, 0).bit_length()
+    return str(power * 3 // 4 if extent <= power * 3 // 4 else power)

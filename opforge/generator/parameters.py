@@ -1,0 +1,76 @@
+"""A kernel's parameters, declared once: the C struct and the packed bytes both come from here."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from opforge.generator.elements import element_type
+
+_UNSIGNED = {"u32": ("unsigned", np.dtype(np.uint32)), "u64": ("unsigned long long", np.dtype(np.uint64))}
+
+
+@dataclass(frozen=True)
+class Field:
+    name: str
+    c_type: str
+    dtype: np.dtype
+    length: int | None = None
+    is_pointer: bool = False
+
+    @staticmethod
+    def pointer(name: str, element: Any, *, writable: bool = False) -> "Field":
+        """Its argument is the name of one of the problem's tensors, "scratch", or None for a null pointer."""
+        pointee = "void" if element is None else element_type(element).cuda
+        return Field(name, f"{'' if writable else 'const '}{pointee}*", np.dtype(np.uint64), is_pointer=True)
+
+    @staticmethod
+    def value(name: str, element: Any, length: int | None = None) -> "Field":
+        """A number, or `length` of them, of an element type, "u32" or "u64"."""
+        if element in _UNSIGNED:
+            return Field(name, *_UNSIGNED[element], length)
+        return Field(name, element_type(element).cuda, element_type(element).dtype, length)
+
+
+class Parameters:
+    """The one struct that a kernel takes by value."""
+
+    def __init__(self, name: str, fields: Iterable[Field]) -> None:
+        self.name = name
+        self.fields = tuple(fields)
+        self.offsets: dict[str, int] = {}
+        end = 0
+        for field in self.fields:
+            self.offsets[field.name] = _round_up(end, field.dtype.itemsize)
+            end = self.offsets[field.name] + field.dtype.itemsize * (field.length or 1)
+        self.size = _round_up(end, max(field.dtype.itemsize for field in self.fields))
+
+    def declaration(self) -> str:
+        members = [f"  {f.c_type} {f.name}{f'[{f.length}]' if f.length else ''};\n" for f in self.fields]
+        return (
+            f"struct {self.name} {{\n{''.join(members)}}};\n"
+            f'static_assert(sizeof({self.name}) == {self.size}, "the host packs this many bytes");'
+        )
+
+    def pack(self, arguments: Mapping[str, Any]) -> tuple[bytearray, list[tuple[int, str]]]:
+        """The struct's bytes with null pointers, and the offset at which each named tensor's address belongs."""
+        packed = bytearray(_round_up(self.size, 8))
+        pointers = []
+        for field in self.fields:
+            argument, offset = arguments[field.name], self.offsets[field.name]
+            if not field.is_pointer:
+                np.frombuffer(packed, field.dtype, field.length or 1, offset)[:] = argument
+            elif argument is not None:
+                pointers.append((offset, argument))
+        return packed, pointers
+
+
+def reciprocal(divisor: int, bits: int) -> tuple[int, int]:
+    """The multiplier and shift with which common/numeric.cuh's `quotient` divides any number below 2^(bits - 1)."""
+    shift = (divisor - 1).bit_length()
+    return -(-(1 << (bits - 1 + shift)) // divisor), shift
+
+
+def _round_up(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple

@@ -1,0 +1,82 @@
+"""Configuration to source text."""
+
+import hashlib
+import re
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, FileSystemLoader, StrictUndefined, Template, TemplateError
+
+from opforge.errors import CompileError
+from opforge.generator.contract import Definition, Entry
+
+TEMPLATES = Path(__file__).parent.parent / "templates"
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One entry of a rendered file: the unit that is compiled and cached."""
+
+    source: str
+    symbol: str
+    include_folders: tuple[str, ...] = ()
+
+    @property
+    def selection(self) -> str:
+        """Preprocessor lines that leave the file's other entries out."""
+        return f"#define OPFORGE_SELECTED_ONLY\n#define OPFORGE_SELECTED_{self.symbol}\n"
+
+
+def stem(definition: Definition, configuration: Any) -> str:
+    """The identifier that names a rendered file, its namespace and its kernels."""
+    return re.sub(r"\W", "_", f"{definition.name}_{configuration}", flags=re.ASCII)
+
+
+@cache
+def render(definition: Definition, configuration: Any) -> str:
+    entries = definition.entries(configuration)
+    try:
+        return _template(definition.template).render(
+            op=definition,
+            config=configuration,
+            stem=stem(definition, configuration),
+            tilers=definition.tilers(configuration),
+            entries=entries,
+            structs=list({entry.parameters.name: entry.parameters for entry in entries}.values()),
+            headers=sorted({element.header for element in definition.elements if element.header}),
+        )
+    except (TemplateError, OSError) as error:
+        raise CompileError(f"{definition.name}: template {definition.template} does not render: {error}") from None
+
+
+def source_hash(definition: Definition, configuration: Any) -> str:
+    return hashlib.sha256(render(definition, configuration).encode()).hexdigest()[:16]
+
+
+def kernel(definition: Definition, configuration: Any, entry: Entry) -> Kernel:
+    symbol = f"{stem(definition, configuration)}_{entry.name}"
+    return Kernel(render(definition, configuration), symbol, tuple(definition.include_folders))
+
+
+def kernels(definition: Definition, configuration: Any) -> list[Kernel]:
+    return [kernel(definition, configuration, entry) for entry in definition.entries(configuration)]
+
+
+_ENVIRONMENT = Environment(
+    loader=FileSystemLoader(TEMPLATES),
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    keep_trailing_newline=True,
+    auto_reload=False,
+)
+_ENVIRONMENT.globals["verbatim"] = cache(lambda name: (TEMPLATES / name).read_text(encoding="utf-8").rstrip())
+
+
+@cache
+def _template(name: str | Path) -> Template:
+    if isinstance(name, Path):
+        return _ENVIRONMENT.from_string(name.read_text(encoding="utf-8-sig"))
+    return _ENVIRONMENT.get_template(name)

@@ -1,0 +1,1 @@
+"""Compiles, caches and registers operations, and dispatches calls to them."""

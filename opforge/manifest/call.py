@@ -1,0 +1,137 @@
+"""A call that has been checked, planned and packed, ready for any arrays of the same types and layouts."""
+
+import warnings
+from collections import namedtuple
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
+from operator import itemgetter
+from typing import Any
+
+from opforge.errors import ArgumentError
+from opforge.generator import Definition, Plan, Problem, Tensor
+from opforge.manifest import loader
+from opforge.runtime import staging
+from opforge.runtime.arrays import READERS, Array
+from opforge.runtime.device import Device, Operand, host_is_forced, open_device, why_no_gpu
+from opforge.runtime.overlap import overlaps_itself, share_memory
+
+
+def device_for(arrays: Mapping[str, Array]) -> Device:
+    (first_name, first), *others = arrays.items()
+    for name, array in others:
+        if array.ordinal != first.ordinal:
+            places = ["the host" if a.ordinal is None else f"GPU {a.ordinal}" for a in (first, array)]
+            raise ArgumentError(f"{first_name} is on {places[0]} and {name} on {places[1]}; put all arrays on one device")
+    if first.ordinal is not None:
+        return open_device(first.ordinal)
+    if host_is_forced():
+        return open_device(None)
+    if reason := why_no_gpu():
+        _warn_of_emulator(reason)
+        return open_device(None)
+    from opforge.runtime.gpu import current_ordinal
+
+    return open_device(current_ordinal())
+
+
+@cache
+def _warn_of_emulator(reason: str) -> None:
+    warnings.warn(f"{reason}, so opforge runs on its slow host emulator; OPFORGE_DEVICE=host says that this is meant", stacklevel=1)
+
+
+class Call:
+    """Its `values` are the caller's arguments, then the outputs that `allocate` appends; `addresses` are the arrays'."""
+
+    def __init__(
+        self,
+        definition: Definition,
+        configuration: Any,
+        problem: Problem,
+        plan: Plan,
+        device: Device,
+        names: Sequence[str],
+        arrays: Mapping[str, Array],
+        pdl: bool | None,
+    ) -> None:
+        missing = [name for name in problem.tensors if name not in arrays]
+        tensors = {name: array.tensor for name, array in arrays.items()} | {n: problem.tensors[n] for n in missing}
+        self.operands = [Operand(name, tensor, name in definition.outputs) for name, tensor in tensors.items()]
+        for name, tensor, written in self.operands[: len(arrays)]:
+            if written and not arrays[name].writable:
+                raise ArgumentError(f"{name} is read-only; pass a writable array, or leave it out")
+            if written and overlaps_itself(tensor):
+                raise ArgumentError(f"{name} has strides {tensor.strides}, so its elements overlap; each needs its own place")
+        self.in_place = {frozenset(pair) for pair in definition.in_place}
+        self.neighbours = _neighbours(self.operands[: len(arrays)])
+
+        lead_name, lead = next(iter(arrays.items()))
+        self.lead_index, self.library, self.ordinal = names.index(lead_name), lead.library, lead.ordinal
+        self.missing = [problem.tensors[name] for name in missing]
+        self.scratch = Tensor.dense("s8", (plan.scratch_bytes,)) if plan.scratch_bytes else None
+        if self.scratch:
+            self.operands.append(Operand("scratch", self.scratch, True))
+        self.result = _result_getter(definition, [*names, *missing])
+
+        self.run = loader.launcher(device, definition, configuration, plan, self.operands, pdl)
+        self.current_stream: Callable[[Any], int] = lambda ordinal: 0
+        self.unordered = []
+        if lead.ordinal is not None:
+            self.current_stream = lead.library.stream_getter(lead.ordinal)
+            self.unordered = [(names.index(n), a.library) for n, a in arrays.items() if not a.library.orders_itself]
+        elif not device.is_host:
+            self.run = staging.through_gpu(device, self.run, self.operands)
+
+    def allocate(self, values: list[Any], addresses: list[int], stream: int | None) -> None:
+        """Refuses overlap, which depends on the addresses, and appends the outputs that the caller left out."""
+        for first, second, low, high in self.neighbours:
+            if low < addresses[first] - addresses[second] < high:
+                self._refuse_overlap(first, second, addresses)
+        for tensor in self.missing:
+            values.append(array := self.library.empty(values[self.lead_index], tensor, stream))
+            READERS[type(array)](array, addresses)
+
+    def launch(self, values: list[Any], addresses: list[int], stream: int | None) -> Any:
+        if self.scratch:
+            # Taken from the stream-ordered allocator on each launch, so that no two streams or graphs share it.
+            scratch = self.library.empty(values[self.lead_index], self.scratch, stream)
+            READERS[type(scratch)](scratch, addresses := addresses.copy())
+        if stream is None:
+            stream = self.current_stream(self.ordinal)
+        for index, library in self.unordered:
+            library.make_wait(values[index], stream)
+        self.run(addresses, stream)
+        return self.result(values)
+
+    def _refuse_overlap(self, first: int, second: int, addresses: list[int]) -> None:
+        (name, tensor, _), (other_name, other, _) = self.operands[first], self.operands[second]
+        if frozenset((name, other_name)) in self.in_place:
+            if addresses[first] == addresses[second] and tensor == other:
+                return
+            remedy = "they must be the very same array, or apart"
+        else:
+            remedy = f"give {name} memory of its own"
+        if share_memory(tensor, addresses[first], other, addresses[second]):
+            raise ArgumentError(f"{name} overlaps {other_name}; {remedy}")
+
+
+def _neighbours(operands: Sequence[Operand]) -> list[tuple[int, int, int, int]]:
+    """For each output and other array, the open range of address differences at which their spans meet."""
+    return [
+        (first, second, other.tensor.span[0] - output.tensor.span[1], other.tensor.span[1] - output.tensor.span[0])
+        for first, output in enumerate(operands)
+        for second, other in enumerate(operands)
+        if output.written and first != second and output.tensor.size and other.tensor.size
+    ]
+
+
+def _result_getter(definition: Definition, names: Sequence[str]) -> Callable[[list[Any]], Any]:
+    last = {name: index for index, name in enumerate(names)}
+    if len(definition.outputs) == 1:
+        return itemgetter(last[definition.outputs[0]])
+    result_type = _result_type(tuple(definition.outputs))
+    return lambda values: result_type(*(values[last[name]] if name in last else None for name in definition.outputs))
+
+
+@cache
+def _result_type(outputs: tuple[str, ...]) -> Any:
+    return namedtuple("Result", outputs)

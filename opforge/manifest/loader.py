@@ -1,0 +1,66 @@
+"""Kernels that are loaded on a device, compiled on first use."""
+
+import os
+import threading
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from opforge.errors import ArgumentError
+from opforge.generator import Definition, Plan, render
+from opforge.generator.render import Kernel
+from opforge.manifest.compilers import compile_for_gpu, compile_for_host
+from opforge.runtime.device import Device, Launcher, Operand
+
+_loaded: dict[tuple[Device, Kernel], Any] = {}
+_loading = threading.Lock()
+
+
+def core_count() -> int:
+    return len(os.sched_getaffinity(0))
+
+
+def load(device: Device, kernels: Iterable[Kernel]) -> None:
+    """Asking for several kernels at once is quicker than asking for each."""
+    missing = [kernel for kernel in dict.fromkeys(kernels) if (device, kernel) not in _loaded]
+    if not missing:
+        return
+    if device.is_host:
+        files = [(compile_for_host(missing), missing)]
+    else:
+        with ThreadPoolExecutor(core_count()) as pool:
+            files = list(pool.map(lambda kernel: (compile_for_gpu(kernel, device.target.arch).code, [kernel]), missing))
+    with _loading:
+        for binary, held in files:
+            if any((device, kernel) not in _loaded for kernel in held):
+                functions = device.load(binary, [kernel.symbol for kernel in held])
+                _loaded.update({(device, kernel): function for kernel, function in zip(held, functions, strict=True)})
+
+
+def plan_kernels(definition: Definition, configuration: Any, plan: Plan) -> list[Kernel]:
+    return [render.kernel(definition, configuration, launch.entry) for launch in plan.launches]
+
+
+def uses_pdl(device: Device, pdl: bool | None) -> bool:
+    if pdl and device.target.arch < 90:
+        raise ArgumentError(f"pdl=True needs sm_90 or later, and {device.target.name} is sm_{device.target.arch}")
+    return device.target.arch >= 90 if pdl is None else pdl
+
+
+def launcher(
+    device: Device, definition: Definition, configuration: Any, plan: Plan, operands: Sequence[Operand], pdl: bool | None
+) -> Launcher:
+    """One function that runs the whole plan."""
+    pdl = uses_pdl(device, pdl)
+    kernels = plan_kernels(definition, configuration, plan)
+    load(device, kernels)
+    steps = [
+        device.launcher(_loaded[device, kernel], launch, operands, pdl and launch.entry.waits)
+        for kernel, launch in zip(kernels, plan.launches, strict=True)
+    ]
+
+    def run(addresses: Sequence[int], stream: int) -> None:
+        for step in steps:
+            step(addresses, stream)
+
+    return steps[0] if len(steps) == 1 else run

@@ -1,0 +1,100 @@
+"""An operation as users hold it."""
+
+import inspect
+from collections.abc import Callable, Hashable
+from functools import cached_property
+from typing import Any
+
+from opforge.errors import ArgumentTypeError, UnsupportedError, unknown_name
+from opforge.generator import Definition, render
+from opforge.manifest.call import Call, device_for
+from opforge.runtime.arrays import READERS, describe, stream_handle
+
+_MOST_CALLS = 1024
+
+
+class Operation:
+    """Call it with its family's arguments, and optionally `config=`, `stream=` and `pdl=`."""
+
+    def __init__(self, kind: str, definition: Definition) -> None:
+        self.name = definition.name
+        self.kind = kind
+        self.configurations = tuple(definition.configurations)
+        self._definition = definition
+        self._calls: dict[Hashable, Call] = {}
+
+    def __repr__(self) -> str:
+        return f"<opforge operation {self.name}>"
+
+    def __call__(self, *args: Any, stream: Any = None, **keywords: Any) -> Any:
+        call, values, addresses = self._look_up(args, keywords)
+        if stream is not None:
+            stream = stream_handle(stream)
+        call.allocate(values, addresses, stream)
+        return call.launch(values, addresses, stream)
+
+    def bind(self, *args: Any, stream: Any = None, **keywords: Any) -> Callable[[], Any]:
+        """Checks, compiles and allocates now. The result launches on these arrays, and returns what a call would."""
+        call, values, addresses = self._look_up(args, keywords)
+        handle = None if stream is None else stream_handle(stream)
+        call.allocate(values, addresses, handle)
+        return lambda _alive=stream: call.launch(values, addresses, handle)  # type: ignore[misc]
+
+    def source(self, config: Any = None) -> str:
+        """The CUDA text of a configuration, by default the first."""
+        return render.render(self._definition, self.configurations[0] if config is None else self._named(config))
+
+    def _look_up(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[Call, list[Any], list[int]]:
+        values = [*args, *keywords.values()]
+        addresses: list[int] = []
+        signature: list[Hashable] = [*keywords]
+        try:
+            for value in values:
+                signature.append(READERS[type(value)](value, addresses))
+        except RuntimeError:
+            # A sparse or fake tensor has no address. Preparing says which argument it is.
+            self._prepare(args, keywords)
+            raise
+        call = self._calls.get(key := tuple(signature))
+        if call is None:
+            if len(self._calls) >= _MOST_CALLS:
+                self._calls.clear()
+            call = self._calls[key] = self._prepare(args, keywords)
+        return call, values, addresses
+
+    def _prepare(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> Call:
+        definition, own = self._definition, dict(keywords)
+        config, pdl = own.pop("config", None), own.pop("pdl", None)
+        if not isinstance(pdl, bool | None):
+            raise ArgumentTypeError(f"pdl is {pdl!r}; pass True, False or None")
+        try:
+            self._signature.bind(*args, **own)
+        except TypeError as error:
+            known = ", ".join([*self._signature.parameters, "config", "stream", "pdl"])
+            raise ArgumentTypeError(f"{self.name}: {error}; its arguments are {known}") from None
+        given = dict(zip(self._signature.parameters, args, strict=False)) | own
+        arrays = {name: array for name, value in given.items() if (array := describe(name, value))}
+        problem = definition.problem(**(given | {name: array.tensor for name, array in arrays.items()}))
+        configuration = None if config is None else self._named(config)
+        device = device_for(arrays)
+        if configuration is None:
+            configuration = definition.choose(problem, device.target).configuration
+        elif reason := definition.refusal(configuration, problem):
+            raise UnsupportedError(f"config {configuration} cannot run this problem: {reason}")
+        plan = definition.plan(configuration, problem, device.target)
+        names = [*list(given)[: len(args)], *keywords]
+        return Call(definition, configuration, problem, plan, device, names, arrays, pdl)
+
+    def _named(self, config: Any) -> Any:
+        by_name = {str(configuration): configuration for configuration in self.configurations}
+        if str(config) not in by_name:
+            raise unknown_name(f"configuration of {self.name}", str(config), by_name)
+        return by_name[str(config)]
+
+    @cached_property
+    def _signature(self) -> inspect.Signature:
+        return inspect.signature(self._definition.problem)
+
+
+def definition_of(operation: Operation) -> Definition:
+    return operation._definition

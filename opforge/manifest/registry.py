@@ -1,0 +1,66 @@
+"""Operations by name."""
+
+import re
+import threading
+
+from opforge.errors import ArgumentError, ArgumentTypeError, unknown_name
+from opforge.families import BUILT_IN
+from opforge.generator import Family
+from opforge.manifest.operation import Operation
+from opforge.manifest.patterns import matches, split_patterns
+
+
+class Manifest:
+    """The built-in operations, and those of any family registered here. Nothing is compiled until it is called."""
+
+    def __init__(self) -> None:
+        self._families: dict[str, Family] = {family.kind: family for family in BUILT_IN}
+        self._operations: dict[str, Operation] = {}
+        self._lock = threading.RLock()
+
+    def register(self, family: Family) -> None:
+        if not isinstance(family, Family):
+            raise ArgumentTypeError(f"family is {family!r}; pass an opforge.generator.Family")
+        with self._lock:
+            if family.kind in self._families:
+                raise ArgumentError(f"the kind {family.kind!r} is already taken")
+            taken = set(self._refresh())
+            for name in (family.kind, *(definition.name for definition in family.definitions())):
+                if not re.fullmatch(r"[a-z][a-z0-9_]*", name):
+                    raise ArgumentError(f"{name!r} cannot be a name; use lower-case letters, digits and underscores")
+            for definition in family.definitions():
+                if definition.name in taken:
+                    raise ArgumentError(f"the operation name {definition.name!r} is already taken")
+                taken.add(definition.name)
+            self._families[family.kind] = family
+
+    def get(self, name: str) -> Operation:
+        if not isinstance(name, str):
+            raise ArgumentTypeError(f"name is {name!r}; pass a string")
+        if name not in self._operations and name not in self._refresh():
+            raise unknown_name("operation", name, self._operations)
+        return self._operations[name]
+
+    def find(self, patterns: str = "*") -> list[Operation]:
+        """The operations that match any of the comma-separated patterns."""
+        if not isinstance(patterns, str):
+            raise ArgumentTypeError(f"patterns is {patterns!r}; pass a string, with commas between patterns")
+        wanted = split_patterns(patterns)
+        with self._lock:
+            return [operation for name, operation in self._refresh().items() if matches(name, wanted)]
+
+    def _refresh(self) -> dict[str, Operation]:
+        with self._lock:
+            for family in self._families.values():
+                for definition in family.definitions():
+                    if definition.name not in self._operations:
+                        self._operations[definition.name] = Operation(family.kind, definition)
+            return self._operations
+
+
+MANIFEST = Manifest()
+
+
+def families() -> dict[str, Family]:
+    """The families behind `opforge.get` and the commands."""
+    return MANIFEST._families

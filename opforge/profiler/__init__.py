@@ -1,0 +1,1 @@
+"""Problem spaces, verification, timing, results and reports."""

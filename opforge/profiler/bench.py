@@ -1,0 +1,177 @@
+"""Verifies, then times, the rows of one problem on one device."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from opforge.errors import ArgumentError, ArgumentTypeError, OpforgeError, UnsupportedError
+from opforge.generator import Definition, Problem, render
+from opforge.manifest import loader
+from opforge.manifest.compilers import compile_for_gpu
+from opforge.manifest.operation import definition_of
+from opforge.manifest.registry import MANIFEST
+from opforge.profiler import environment
+from opforge.profiler.floor import STREAM
+from opforge.profiler.inputs import Distribution
+from opforge.profiler.results import Row
+from opforge.profiler.runners import Runner, kernel_runner, library_runner
+from opforge.profiler.timing import GpuTimer, HostTimer, Schedule
+from opforge.profiler.verify import Leniency, find_fault
+from opforge.profiler.workspace import Workspace, traffic
+from opforge.runtime.device import Device
+
+# Wide, so that the floor's kernels move bits as varied as real data's.
+_FLOOR_DATA = Distribution("uniform", {"min": -2e9, "max": 2e9})
+
+
+@dataclass(frozen=True)
+class Settings:
+    schedule: Schedule = field(default_factory=Schedule)
+    distribution: Distribution = field(default_factory=Distribution)
+    leniency: Leniency = field(default_factory=Leniency)
+    seed: int = 2019
+    verify: bool = True
+    profile: bool = True
+    floor: bool = True
+    save_workspace: str = "never"
+    save_prefix: str = ""
+
+
+def call_of(row: Row) -> tuple[Definition, Mapping[str, Any]]:
+    definition = definition_of(MANIFEST.get(row.operation))
+    # JSON has no complex numbers, so rows hold them as text.
+    arguments = {
+        name: complex(value) if isinstance(value, str) and re.fullmatch(r"[-+\d.e]+j", value) else value
+        for name, value in row.arguments.items()
+    }
+    return definition, definition.example(**arguments)
+
+
+class Bench:
+    def __init__(self, device: Device, settings: Settings) -> None:
+        self.device, self.settings = device, settings
+        timer = GpuTimer if settings.profile and not device.is_host else HostTimer
+        self.timer = timer(device, settings.schedule)
+        self.facts = environment.describe_device(device)
+        self._floors: dict[tuple[int, int, str, bool], float] = {}
+
+    def measure(self, rows: Sequence[Row]) -> Iterator[Row]:
+        """Fills in rows that share an operation and its arguments, in their order."""
+        rows = [replace(row, device=self.device.target.name, environment=self.facts) for row in rows]
+        try:
+            definition, call = call_of(rows[0])
+            problem = definition.problem(**call)
+        except (ArgumentError, ArgumentTypeError) as error:
+            yield from (replace(row, disposition="invalid_problem", status=str(error)) for row in rows)
+            return
+        read, written = traffic(definition, problem)
+        self._compile_ahead(definition, problem, rows)
+        floor_pdl = any(row.pdl for row in rows)
+        floors = {cache: self._floor(read, written, cache, floor_pdl) for cache in {row.cache for row in rows}}
+        copies = self.timer.copies(read + written) if "cold" in floors else 1
+        workspace = Workspace(self.device, definition, call, copies, self.settings.distribution, self.settings.seed)
+        default = None
+        with suppress(UnsupportedError):
+            default = str(definition.choose(problem, self.device.target).configuration)
+        verdicts: dict[tuple[str, str, bool], tuple[Runner, str | None]] = {}
+        for row in rows:
+            row.bytes, row.flops, row.floor_ms = read + written, definition.flops(problem), floors[row.cache]
+            row.problem_class = definition.problem_class(problem)
+            row.is_default = row.provider == "opforge" and row.configuration == default
+            try:
+                self._measure_row(workspace, row, verdicts)
+            except UnsupportedError as error:
+                row.disposition, row.status = "not_supported", str(error)
+            except Exception as error:  # A peer may raise anything, and the sweep goes on.
+                row.disposition, row.status = "failed", str(error) or type(error).__name__
+            yield row
+
+    def _measure_row(self, workspace: Workspace, row: Row, verdicts: dict[Any, tuple[Runner, str | None]]) -> None:
+        subject = _subject(workspace.definition, row)
+        if (launch := (row.provider, row.configuration, row.pdl)) not in verdicts:
+            if callable(subject):
+                run = library_runner(workspace, row.provider, subject)
+            elif row.provider != "opforge" and self.device.is_host:
+                raise UnsupportedError(f"{row.provider} needs a GPU")
+            else:
+                run = kernel_runner(workspace, *subject, row.pdl)
+            verdicts[launch] = run, self._verify(workspace, row, run, callable(subject) or not subject[0].bit_exact)
+        run, fault = verdicts[launch]
+        if not callable(subject):
+            self._describe_kernels(row, workspace.problem, *subject)
+        if fault:
+            row.disposition, row.status = "incorrect", fault
+            return
+        if self.settings.profile and workspace.outputs and row.bytes:
+            timing = self.timer.time(run, workspace.copies, row.bytes, row.cache == "cold")
+            row.runtime_ms, row.noise, row.samples = timing
+            row.environment = self.facts | ({} if self.device.is_host else environment.clocks(self.device))
+        row.disposition = "passed" if self.settings.verify else "not_verified"
+
+    def _verify(self, workspace: Workspace, row: Row, run: Runner, peer: bool) -> str | None:
+        workspace.reset_outputs()
+        run([0], self.timer.stream)
+        self.device.synchronize()
+        fault = find_fault(workspace, peer=peer, leniency=self.settings.leniency) if self.settings.verify else None
+        if self.settings.save_workspace == "always" or (fault and self.settings.save_workspace == "incorrect"):
+            name = re.sub(r"\W+", "_", f"{row.operation} {row.problem} {row.label}")
+            _save(workspace, Path(f"{self.settings.save_prefix}{name}.npz"))
+        return fault
+
+    def _describe_kernels(self, row: Row, problem: Problem, definition: Definition, configuration: Any) -> None:
+        row.source_hash = render.source_hash(definition, configuration)
+        if not self.device.is_host:
+            kernels = loader.plan_kernels(definition, configuration, definition.plan(configuration, problem, self.device.target))
+            row.registers = max((compile_for_gpu(k, self.device.target.arch).registers for k in kernels), default=None)
+
+    def _compile_ahead(self, definition: Definition, problem: Problem, rows: Sequence[Row]) -> None:
+        """In parallel. An error is left for the row that it belongs to."""
+        kernels = []
+        for row in rows:
+            with suppress(OpforgeError):
+                subject = _subject(definition, row) if row.provider == "opforge" else None
+                if isinstance(subject, tuple) and definition.refusal(subject[1], problem) is None:
+                    kernels += loader.plan_kernels(*subject, definition.plan(subject[1], problem, self.device.target))
+        with suppress(OpforgeError):
+            loader.load(self.device, kernels)
+
+    def _floor(self, read: int, written: int, cache: str, pdl: bool) -> float | None:
+        if self.device.is_host or not (self.settings.profile and self.settings.floor and written):
+            return None
+        if (key := (read, written, cache, pdl)) not in self._floors:
+            loader.load(self.device, [k for c in STREAM.configurations for k in render.kernels(STREAM, c)])
+            copies = self.timer.copies(read + written) if cache == "cold" else 1
+            workspace = Workspace(self.device, STREAM, STREAM.example(read, written), copies, _FLOOR_DATA)
+            self._floors[key] = min(
+                self.timer.time(kernel_runner(workspace, STREAM, c, pdl), copies, read + written, cache == "cold").runtime_ms
+                for c in STREAM.configurations
+            )
+        return self._floors[key]
+
+
+def _subject(definition: Definition, row: Row) -> Any:
+    """What a row runs: a definition and its configuration, or a library's function."""
+    if row.provider == "opforge":
+        return definition, next(c for c in definition.configurations if str(c) == row.configuration)
+    peer = definition.peer(row.provider)
+    return (peer, peer.configurations[0]) if isinstance(peer, Definition) else peer
+
+
+def _save(workspace: Workspace, path: Path) -> None:
+    arrays = {
+        **workspace.inputs,
+        **{name: slots.download()[0] for name, slots in workspace.outputs.items()},
+        **{f"{name}_reference": array for name, array in workspace.expected.items()},
+    }
+    # The format has no bf16 or FP8; f32 holds them exactly.
+    widened: dict[str, Any] = {
+        name: value.astype(np.float32) if isinstance(value, np.ndarray) and value.dtype.isbuiltin != 1 else value
+        for name, value in arrays.items()
+        if value is not None
+    }
+    np.savez(path, **widened)

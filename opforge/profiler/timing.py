@@ -1,0 +1,129 @@
+"""Times launches: on a GPU, as replays of a CUDA graph between events."""
+
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from opforge.profiler.floor import STREAM
+from opforge.profiler.runners import Runner, kernel_runner
+from opforge.profiler.workspace import Workspace
+from opforge.runtime.device import Device
+
+# A longer graph would take more time to build than to measure.
+MOST_LAUNCHES = 1024
+# Long enough to hide the microseconds that a replay takes to start.
+_REPLAY_MS = 1.5
+_LAUNCH_MS = 0.0015
+_LEAST_REPLAYS = 5
+_WARMUP_MS, _FIRST_WARMUP_MS = 3.0, 200.0
+
+
+@dataclass(frozen=True)
+class Schedule:
+    warmup_iterations: int = 10
+    iterations: int = 0
+    """0 times for `duration_ms` instead."""
+    duration_ms: float = 10.0
+    min_iterations: int = 10
+    sleep_ms: float = 0.0
+    workspace_count: int = 0
+    llc_bytes: int = 0
+    use_graphs: bool = True
+
+
+class Timing(NamedTuple):
+    runtime_ms: float
+    noise: float
+    """The samples' standard deviation, estimated from their median deviation, over their median."""
+    samples: int
+
+    @staticmethod
+    def of(samples: list[float]) -> "Timing":
+        median = statistics.median(samples)
+        deviation = 1.4826 * statistics.median(abs(sample - median) for sample in samples)
+        return Timing(median, deviation / median if median else 0.0, len(samples))
+
+
+class HostTimer:
+    """Wall time on the emulator, which says nothing of a GPU."""
+
+    stream = 0
+
+    def __init__(self, device: Device, schedule: Schedule) -> None:
+        self.device, self.schedule = device, schedule
+
+    def copies(self, nbytes: int) -> int:
+        return 1
+
+    def time(self, run: Runner, copies: int, nbytes: int, cold: bool) -> Timing:
+        samples: list[float] = []
+        while not samples or (sum(samples) < self.schedule.duration_ms and len(samples) != self.schedule.iterations):
+            start = time.perf_counter()
+            run([0], self.stream)
+            samples.append((time.perf_counter() - start) * 1e3)
+        return Timing.of(samples)
+
+
+class GpuTimer:
+    def __init__(self, device: Any, schedule: Schedule) -> None:
+        from cuda.core import Device as CoreDevice
+        from cuda.core import EventOptions
+
+        self.device, self.schedule = device, schedule
+        core_device = CoreDevice(device.ordinal)
+        core_device.set_current()
+        self.core_stream, self.timed = core_device.create_stream(), EventOptions(timing_enabled=True)
+        self.stream = int(self.core_stream.handle)
+        self.rotation_bytes = 3 * (schedule.llc_bytes or device.target.l2_bytes)
+        filler = Workspace(device, STREAM, STREAM.example(self.rotation_bytes, 0))
+        self.evict = kernel_runner(filler, STREAM, STREAM.configurations[0], pdl=False)
+        self.idle_since = 0.0
+
+    def copies(self, nbytes: int) -> int:
+        """Enough to fill L2 three times over. With fewer, L2 is still emptied before each pass through them."""
+        wanted = self.schedule.workspace_count or max(2, -(-self.rotation_bytes // max(nbytes, 1)))
+        return max(1, min(wanted, MOST_LAUNCHES, self.device.free_bytes() * 3 // 4 // max(nbytes, 1)))
+
+    def time(self, run: Runner, copies: int, nbytes: int, cold: bool) -> Timing:
+        schedule = self.schedule
+        time.sleep(schedule.sleep_ms / 1e3)
+        copies = copies if cold else 1
+        launches = min(round(_REPLAY_MS / (_LAUNCH_MS + nbytes / self.device.peak_bytes_per_second * 1e3)), MOST_LAUNCHES)
+        if cold and copies * nbytes < self.rotation_bytes and not schedule.workspace_count:
+            launches = copies
+        order = list(range(copies)) * max(1, launches // copies)
+        with self._replayer(run, order) as replay:
+            replay_ms = self._sample(replay, 2, cold)[-1]
+            # Clocks drop within a second or so of idling.
+            warmup_ms = _FIRST_WARMUP_MS if time.monotonic() - self.idle_since > 1 else _WARMUP_MS
+            warmups = max(int(warmup_ms / replay_ms) - 2, schedule.warmup_iterations // len(order) - 2, 0)
+            if schedule.iterations:
+                replays = -(-schedule.iterations // len(order))
+            else:
+                replays = max(int(schedule.duration_ms / replay_ms), -(-schedule.min_iterations // len(order)))
+            samples = self._sample(replay, warmups + max(replays, _LEAST_REPLAYS), cold)[warmups:]
+        self.idle_since = time.monotonic()
+        return Timing.of([sample / len(order) for sample in samples])
+
+    @contextmanager
+    def _replayer(self, run: Runner, order: list[int]) -> Iterator[Callable[[], None]]:
+        if not self.schedule.use_graphs:
+            yield lambda: run(order, self.stream)
+            return
+        with self.device.graph(self.stream, lambda: run(order, self.stream)) as replay:
+            yield replay
+
+    def _sample(self, replay: Callable[[], None], count: int, cold: bool) -> list[float]:
+        spans = []
+        for _ in range(count):
+            if cold:
+                # Streaming loads displace only one another, so lines left by an earlier kernel would stay for good.
+                self.evict([0], self.stream)
+            start = self.core_stream.record(options=self.timed)
+            replay()
+            spans.append((start, self.core_stream.record(options=self.timed)))
+        self.device.synchronize()
+        return [end - start for start, end in spans]

@@ -1,0 +1,112 @@
+"""One problem's arrays on a device: guarded, and in as many copies as cold timing rotates through."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from opforge.generator import Definition, Problem, Tensor
+from opforge.profiler.inputs import Distribution
+from opforge.runtime.device import Device, Operand, view
+
+GUARD_BYTES = 256
+POISON = 0xFF
+"""A NaN in every floating type."""
+
+
+class Slots:
+    """Copies of one tensor, with guard bytes before, between and after them."""
+
+    def __init__(self, device: Device, tensor: Tensor, copies: int) -> None:
+        self.device, self.tensor, self.copies = device, tensor, copies
+        self.low, self.high = tensor.span
+        self.first = GUARD_BYTES + -self.low + (self.low + tensor.alignment % 16) % GUARD_BYTES
+        """From a slot's start to the tensor's first element."""
+        self.pitch = -(-(self.first + self.high) // GUARD_BYTES) * GUARD_BYTES
+        self.buffer = device.allocate(copies * self.pitch + GUARD_BYTES)
+
+    def address(self, copy: int) -> int:
+        return self.buffer.address + copy * self.pitch + self.first
+
+    def upload(self, span: np.ndarray) -> None:
+        self.device.copy(self.address(0) + self.low, span.ctypes.data, span.nbytes)
+
+    def replicate(self) -> None:
+        done = 1
+        while done < self.copies:
+            more = min(done, self.copies - done)
+            self.device.copy(self.buffer.address + done * self.pitch, self.buffer.address, more * self.pitch)
+            done += more
+
+    def poison(self) -> None:
+        self.device.fill(self.buffer.address, POISON, self.pitch + GUARD_BYTES)
+
+    def download(self) -> tuple[np.ndarray, bool]:
+        """The first copy, and whether every byte around and between its elements is still poison."""
+        slot = self.device.read(self.buffer.address, self.pitch + GUARD_BYTES)
+        elements = view(self.tensor, slot.ctypes.data + self.first, slot)
+        if self.high - self.low == self.tensor.nbytes:
+            outside = np.concatenate([slot[: self.first + self.low], slot[self.first + self.high :]])
+        else:
+            outside = slot.copy()
+            unit = np.frombuffer(bytes([POISON]) * elements.itemsize, f"V{elements.itemsize}")[0]
+            view(self.tensor, outside.ctypes.data + self.first).view(unit.dtype)[...] = unit
+        return elements, bool((outside == POISON).all())
+
+
+class Workspace:
+    def __init__(
+        self,
+        device: Device,
+        definition: Definition,
+        call: Mapping[str, Any],
+        copies: int = 1,
+        distribution: Distribution | None = None,
+        seed: int = 0,
+    ) -> None:
+        self.device, self.definition, self.call, self.copies = device, definition, call, copies
+        self.problem = definition.problem(**call)
+        self.operands = [Operand(n, tensor, n in definition.outputs) for n, tensor in self.problem.tensors.items()]
+        self.slots = {name: Slots(device, tensor, copies) for name, tensor, _ in self.operands}
+        self.inputs = {name: value for name, value in call.items() if not isinstance(value, Tensor)}
+        """The reference's arguments."""
+        for number, (name, tensor, written) in enumerate(self.operands):
+            slots = self.slots[name]
+            slots.poison()
+            if not written:
+                span = np.empty((slots.high - slots.low) // tensor.element.size, tensor.element.dtype)
+                (distribution or Distribution()).fill(span, (seed, number))
+                self.inputs[name] = view(tensor, span.ctypes.data - slots.low, span)
+                slots.upload(span)
+            slots.replicate()
+
+    @cached_property
+    def addresses(self) -> list[list[int]]:
+        return [[slots.address(copy) for slots in self.slots.values()] for copy in range(self.copies)]
+
+    @cached_property
+    def expected(self) -> Mapping[str, np.ndarray]:
+        return self.definition.reference(**self.inputs)
+
+    @cached_property
+    def own_tolerance(self) -> Mapping[str, np.ndarray | float]:
+        return self.definition.tolerance(self.inputs, peer=False)
+
+    @cached_property
+    def peer_tolerance(self) -> Mapping[str, np.ndarray | float]:
+        return self.definition.tolerance(self.inputs, peer=True)
+
+    @property
+    def outputs(self) -> dict[str, Slots]:
+        return {name: self.slots[name] for name, _, written in self.operands if written}
+
+    def reset_outputs(self) -> None:
+        for slots in self.outputs.values():
+            slots.poison()
+
+
+def traffic(definition: Definition, problem: Problem) -> tuple[int, int]:
+    """The bytes that must be read, and written."""
+    written = sum(tensor.nbytes for name, tensor in problem.tensors.items() if name in definition.outputs)
+    return sum(tensor.nbytes for tensor in problem.tensors.values()) - written, written

@@ -1,0 +1,1 @@
+"""Adapters for other libraries' arrays and streams, and the two executors of a plan."""

@@ -1,0 +1,178 @@
+"""Runs a plan on a GPU, in the primary context that torch, CuPy and JAX use too."""
+
+import ctypes
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any
+
+from cuda.bindings import driver
+
+from opforge.errors import ArgumentError, DeviceError, MissingToolError, TooLargeError
+from opforge.generator import Launch, Target
+from opforge.runtime.device import Buffer, Device, Launcher, Operand
+
+
+def checked(returned: tuple[Any, ...]) -> Any:
+    """A driver call's result, or its error raised."""
+    status, *results = returned
+    if status:
+        raise DeviceError(f"CUDA reports {status.name}")
+    return results[0] if len(results) == 1 else results
+
+
+def device_count() -> int:
+    try:
+        checked(driver.cuInit(0))
+    except DeviceError as error:
+        raise MissingToolError(f"no usable GPU ({error})") from None
+    except RuntimeError:
+        raise MissingToolError("no NVIDIA driver was found") from None
+    if (version := checked(driver.cuDriverGetVersion())) < 13000:
+        raise MissingToolError(f"the NVIDIA driver offers CUDA {version // 1000}, and opforge needs 13")
+    return int(checked(driver.cuDeviceGetCount()))
+
+
+def current_ordinal() -> int:
+    """The GPU of this thread's context, or the first."""
+    status, device = driver.cuCtxGetDevice()
+    return 0 if status else int(device)
+
+
+class Gpu(Device):
+    is_host = False
+
+    def __init__(self, ordinal: int) -> None:
+        if not 0 <= ordinal < device_count():
+            raise ArgumentError(f"there is no GPU {ordinal}; this machine has {device_count()}")
+        self.ordinal = ordinal
+        self.handle = checked(driver.cuDeviceGet(ordinal))
+        self.context = checked(driver.cuDevicePrimaryCtxRetain(self.handle))
+        self.target = Target(
+            name=checked(driver.cuDeviceGetName(256, self.handle)).split(b"\0")[0].decode(),
+            arch=10 * self.attribute("COMPUTE_CAPABILITY_MAJOR") + self.attribute("COMPUTE_CAPABILITY_MINOR"),
+            multiprocessors=self.attribute("MULTIPROCESSOR_COUNT"),
+            l2_bytes=self.attribute("L2_CACHE_SIZE"),
+        )
+
+    @cached_property
+    def peak_bytes_per_second(self) -> float:
+        """Two transfers per memory clock, over the whole bus."""
+        return 2 * 1e3 * self.attribute("MEMORY_CLOCK_RATE") * self.attribute("GLOBAL_MEMORY_BUS_WIDTH") / 8
+
+    def attribute(self, name: str) -> int:
+        attribute = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return int(checked(driver.cuDeviceGetAttribute(attribute, self.handle)))
+
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        checked(driver.cuCtxPushCurrent(self.context))
+        try:
+            yield
+        finally:
+            driver.cuCtxPopCurrent()
+
+    def load(self, binary: bytes, symbols: Sequence[str]) -> list[Any]:
+        with self.current():
+            module = checked(driver.cuModuleLoadData(binary))
+            return [checked(driver.cuModuleGetFunction(module, symbol.encode())) for symbol in symbols]
+
+    def launcher(self, function: Any, launch: Launch, operands: Sequence[Operand], pdl: bool) -> Launcher:
+        packed, pointers = launch.entry.parameters.pack(launch.arguments)
+        position = {operand.name: index for index, operand in enumerate(operands)}
+        patches = [(offset // 8, position[name]) for offset, name in pointers]
+        words = memoryview(packed).cast("Q")
+        table = ctypes.c_void_p(ctypes.addressof(ctypes.c_char.from_buffer(packed)))
+        table_address = ctypes.addressof(table)
+        config = _launch_config(launch, pdl)
+        configured_stream = 0
+        context, current_context, launch_kernel = self.context, driver.cuCtxGetCurrent, driver.cuLaunchKernelEx
+        # The driver copies the arguments with the GIL released, so no other thread may patch them meanwhile.
+        lock = threading.Lock()
+
+        def run(addresses: Sequence[int], stream: int, _alive: object = table) -> None:
+            nonlocal configured_stream
+            with lock:
+                for word, operand in patches:
+                    words[word] = addresses[operand]
+                if stream != configured_stream:
+                    config.hStream = configured_stream = stream
+                if current_context()[1] == context:
+                    returned = launch_kernel(config, function, table_address, 0)
+                else:
+                    with self.current():
+                        returned = launch_kernel(config, function, table_address, 0)
+            if returned[0]:
+                checked(returned)
+
+        return run
+
+    def free_bytes(self) -> int:
+        with self.current():
+            return int(checked(driver.cuMemGetInfo())[0])
+
+    def allocate(self, nbytes: int) -> Buffer:
+        with self.current():
+            status, address = driver.cuMemAlloc(max(nbytes, 1))
+        if status == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+            raise TooLargeError(f"{self.target.name} has no room for {nbytes:,} bytes")
+        buffer = Buffer(int(checked((status, address))))
+        weakref.finalize(buffer, self._free, buffer.address).atexit = False
+        return buffer
+
+    def _free(self, address: int) -> None:
+        # Unchecked: after a fault the context is gone, and its memory with it.
+        if not driver.cuCtxPushCurrent(self.context)[0]:
+            driver.cuMemFree(address)
+            driver.cuCtxPopCurrent()
+
+    def copy(self, to: int, source: int, nbytes: int) -> None:
+        if nbytes:
+            with self.current():
+                checked(driver.cuMemcpy(to, source, nbytes))
+                checked(driver.cuStreamSynchronize(0))
+
+    def fill(self, address: int, byte: int, nbytes: int) -> None:
+        with self.current():
+            checked(driver.cuMemsetD8(address, byte, nbytes))
+            checked(driver.cuStreamSynchronize(0))
+
+    def synchronize(self) -> None:
+        with self.current():
+            checked(driver.cuCtxSynchronize())
+
+    def wait_for(self, stream: int) -> None:
+        with self.current():
+            checked(driver.cuStreamSynchronize(stream))
+
+    @contextmanager
+    def graph(self, stream: int, enqueue: Callable[[], object]) -> Iterator[Callable[[], None]]:
+        """Captures what `enqueue` puts on `stream`, and gives the function that replays it there."""
+        with self.current():
+            checked(driver.cuStreamBeginCapture(stream, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
+            try:
+                enqueue()
+            finally:
+                captured = driver.cuStreamEndCapture(stream)
+            graph = checked(captured)
+            executable = checked(driver.cuGraphInstantiate(graph, 0))
+            try:
+                yield lambda: checked(driver.cuGraphLaunch(executable, stream))
+            finally:
+                driver.cuGraphExecDestroy(executable)
+                driver.cuGraphDestroy(graph)
+
+
+def _launch_config(launch: Launch, pdl: bool) -> Any:
+    config = driver.CUlaunchConfig()
+    config.gridDimX, config.gridDimY, config.gridDimZ = launch.dimensions[:3]
+    config.blockDimX, config.blockDimY, config.blockDimZ = launch.dimensions[3:]
+    config.sharedMemBytes = launch.shared_bytes
+    if pdl:
+        attribute = driver.CUlaunchAttribute()
+        attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        attribute.value.programmaticStreamSerializationAllowed = 1
+        config.attrs, config.numAttrs = [attribute], 1
+    return config

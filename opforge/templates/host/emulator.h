@@ -1,0 +1,206 @@
+// Runs generated CUDA source on the host: one block at a time, each thread a fiber, each access checked.
+#define OPFORGE_HOST
+#include <math.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <ucontext.h>
+#include <vector_functions.h>
+
+#undef __shared__
+#undef __launch_bounds__
+#define __shared__ static
+#define __launch_bounds__(...)
+#define __syncthreads() emulator::barrier(__LINE__)
+
+static uint3 threadIdx, blockIdx;
+static dim3 blockDim, gridDim;
+
+inline float __fadd_rn(float a, float b) { return a + b; }
+inline float __fmul_rn(float a, float b) { return a * b; }
+inline float __fmaf_rn(float a, float b, float c) { return fmaf(a, b, c); }
+inline double __dadd_rn(double a, double b) { return a + b; }
+inline double __dmul_rn(double a, double b) { return a * b; }
+inline double __fma_rn(double a, double b, double c) { return fma(a, b, c); }
+inline unsigned __umulhi(unsigned a, unsigned b) { return (unsigned long long)a * b >> 32; }
+inline unsigned long long __umul64hi(unsigned long long a, unsigned long long b) { return (__uint128_t)a * b >> 64; }
+
+namespace emulator {
+
+constexpr int kMostThreads = 1024, kMostCopies = 256, kStackBytes = 64 << 10, kMostSharedBytes = 256 << 10;
+
+// Mirrored by runtime/emulator.py.
+struct Span { const char *low, *high; long long writable; };
+struct Request {
+  const void* parameters;
+  const Span* spans;
+  long long span_count, grid[3], block[3], shared_bytes, must_wait, backwards;
+};
+
+struct Copy { void* to; const void* from; int bytes, group; };
+enum class State { kReady, kAtBarrier, kDone };
+struct Thread {
+  State state;
+  int barrier_line, first_copy, end_copy, group;
+  bool has_waited;
+  ucontext_t context;
+  Copy copies[kMostCopies];
+};
+
+static Request request;
+static void (*kernel)(const void*);
+static Thread threads[kMostThreads];
+static Thread* current;
+static int thread_count, started;
+static long long block_number;
+static ucontext_t scheduler;
+static char fault[256];
+alignas(16) static char stacks[kMostThreads][kStackBytes];
+alignas(16) static char shared[kMostSharedBytes];
+static bool written[kMostSharedBytes];
+
+// Never returns: the fiber is abandoned.
+static void fail(const char* format, ...) {
+  va_list arguments;
+  va_start(arguments, format);
+  const int length = vsnprintf(fault, sizeof(fault), format, arguments);
+  va_end(arguments);
+  snprintf(fault + length, sizeof(fault) - length, " (block %lld, thread %d)", block_number, int(current - threads));
+  setcontext(&scheduler);
+}
+
+__attribute__((noinline)) static void check(const void* pointer, int bytes, bool writes) {
+  const char* address = static_cast<const char*>(pointer);
+  const char* access = writes ? "write" : "read";
+  if (size_t(address) & (bytes - 1)) fail("misaligned %s of %d bytes", access, bytes);
+  if (address >= shared && address < shared + kMostSharedBytes) {
+    bool* flags = written + (address - shared);
+    if (address + bytes > shared + request.shared_bytes) fail("%s past the end of shared memory", access);
+    if (writes) memset(flags, true, bytes);
+    if (memchr(flags, false, bytes)) fail("read of unwritten shared memory: is a barrier or a wait missing?");
+    return;
+  }
+  if (!current->has_waited) fail("%s of global memory before wait_for_producer()", access);
+  for (const Span* span = request.spans; span < request.spans + request.span_count; ++span) {
+    if (address >= span->low && address + bytes <= span->high && (span->writable || !writes)) return;
+  }
+  fail("out-of-bounds %s of %d bytes", access, bytes);
+}
+
+inline void check_read(const void* address, int bytes) { check(address, bytes, false); }
+inline void check_write(const void* address, int bytes) { check(address, bytes, true); }
+inline void wait_for_producer() { current->has_waited = true; }
+
+// A copy spoils its destination at once and lands as late as it may, which exposes a read on either side of it.
+inline void copy_async(void* to, const void* from, int bytes) {
+  if (from) check_read(from, bytes);
+  check_write(to, bytes);
+  memset(written + (static_cast<char*>(to) - shared), false, bytes);
+  if (current->end_copy - current->first_copy == kMostCopies) fail("more than %d copies in flight", kMostCopies);
+  current->copies[current->end_copy++ % kMostCopies] = {to, from, bytes, current->group};
+}
+
+inline void commit_copies() { ++current->group; }
+
+inline void wait_for_copies(int pending) {
+  for (; current->first_copy < current->end_copy; ++current->first_copy) {
+    const Copy& copy = current->copies[current->first_copy % kMostCopies];
+    if (copy.group >= current->group - pending) break;
+    check_write(copy.to, copy.bytes);
+    copy.from ? memcpy(copy.to, copy.from, copy.bytes) : memset(copy.to, 0, copy.bytes);
+  }
+}
+
+inline void barrier(int line) {
+  current->state = State::kAtBarrier;
+  current->barrier_line = line;
+  swapcontext(&current->context, &scheduler);
+}
+
+static uint3 unflatten(long long number, dim3 extents) {
+  if (number < extents.x) return {unsigned(number), 0, 0};
+  return {unsigned(number % extents.x), unsigned(number / extents.x % extents.y), unsigned(number / extents.x / extents.y)};
+}
+
+static void select(int turn) {
+  const int number = request.backwards ? thread_count - 1 - turn : turn;
+  threadIdx = unflatten(number, blockDim);
+  current = threads + number;
+}
+
+// One fiber runs thread after thread until one of them blocks, so a kernel with no barrier never switches.
+static void run_new_threads() {
+  while (started < thread_count) {
+    select(started++);
+    current->first_copy = current->end_copy = current->group = 0;
+    current->has_waited = !request.must_wait;
+    kernel(request.parameters);
+    current->state = State::kDone;
+  }
+  setcontext(&scheduler);
+}
+
+// Whether any thread can go on.
+static bool release_barrier() {
+  for (int t = 1; t < thread_count; ++t) {
+    const bool waits = threads[t].state == State::kAtBarrier;
+    if (threads[t].state != threads[0].state || (waits && threads[t].barrier_line != threads[0].barrier_line)) {
+      snprintf(fault, sizeof(fault), "divergent barrier: threads 0 and %d of block %lld part ways", t, block_number);
+      return false;
+    }
+  }
+  if (threads[0].state == State::kDone) return false;
+  for (int t = 0; t < thread_count; ++t) threads[t].state = State::kReady;
+  return true;
+}
+
+static void run_block() {
+  memset(written, false, request.shared_bytes);
+  memset(shared, 0xff, request.shared_bytes);
+  for (started = 0; started < thread_count && !*fault;) {
+    ucontext_t fiber;
+    getcontext(&fiber);
+    fiber.uc_stack.ss_sp = stacks[started];
+    fiber.uc_stack.ss_size = kStackBytes;
+    makecontext(&fiber, run_new_threads, 0);
+    swapcontext(&scheduler, &fiber);
+  }
+  while (!*fault && release_barrier()) {
+    for (int turn = 0; turn < thread_count && !*fault; ++turn) {
+      select(turn);
+      if (current->state == State::kReady) swapcontext(&scheduler, &current->context);
+    }
+  }
+}
+
+// Gives the first fault, or an empty string.
+static const char* run(void (*body)(const void*), const Request* asked) {
+  request = *asked;
+  kernel = body;
+  *fault = 0;
+  blockDim = dim3(request.block[0], request.block[1], request.block[2]);
+  gridDim = dim3(request.grid[0], request.grid[1], request.grid[2]);
+  thread_count = blockDim.x * blockDim.y * blockDim.z;
+  const long long blocks = request.grid[0] * request.grid[1] * request.grid[2];
+  for (long long turn = 0; turn < blocks && !*fault; ++turn) {
+    block_number = request.backwards ? blocks - 1 - turn : turn;
+    blockIdx = unflatten(block_number, gridDim);
+    run_block();
+  }
+  return fault;
+}
+
+template <class Parameters>
+inline void invoke(void (*entry)(Parameters), const void* packed) {
+  Parameters parameters;
+  memcpy(&parameters, packed, sizeof(parameters));
+  entry(parameters);
+}
+
+}  // namespace emulator
+
+#define OPFORGE_EXPORT(symbol)                                                                                 \
+  extern "C" __attribute__((visibility("default"))) const char* emulate_##symbol(const emulator::Request* r) { \
+    return emulator::run([](const void* packed) { emulator::invoke(symbol, packed); }, r);                     \
+  }
