@@ -42,7 +42,9 @@ def split_k_reduce(workspace: Any, *, out_dtype: Any = None, **keywords: Any) ->
 @cache
 def _split_k_operation(workspace_dtype: Any, out_dtype: Any) -> Operation:
     workspace = element_type(workspace_dtype, "workspace")
-    return get(split_k.operation_name(workspace, workspace if out_dtype is None else element_type(out_dtype, "out_dtype")))
+    return get(
+        split_k.operation_name(workspace, workspace if out_dtype is None else element_type(out_dtype, "out_dtype"))
+    )
 
 
 def _dtype(name: str, array: Any) -> Any:

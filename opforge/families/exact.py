@@ -23,7 +23,9 @@ def multiply_add(a: Any, b: np.ndarray, c: np.ndarray) -> np.ndarray:
     """a * b + c, rounded once. All three have one type; b and c have one shape."""
     if b.size > _CHUNK:
         result = np.empty(b.shape, b.dtype)
-        with np.nditer([a, b, c, result], ["external_loop", "buffered"], _READ_THREE_WRITE_ONE, buffersize=_CHUNK) as chunks:
+        with np.nditer(
+            [a, b, c, result], ["external_loop", "buffered"], _READ_THREE_WRITE_ONE, buffersize=_CHUNK
+        ) as chunks:
             for *terms, out in chunks:
                 out[...] = multiply_add(*terms)
         return result

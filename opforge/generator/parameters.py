@@ -8,7 +8,10 @@ import numpy as np
 
 from opforge.generator.elements import element_type
 
-_UNSIGNED = {"u32": ("unsigned", np.dtype(np.uint32)), "u64": ("unsigned long long", np.dtype(np.uint64))}
+_UNSIGNED: dict[str, tuple[str, np.dtype]] = {
+    "u32": ("unsigned", np.dtype(np.uint32)),
+    "u64": ("unsigned long long", np.dtype(np.uint64)),
+}
 
 
 @dataclass(frozen=True)

@@ -49,9 +49,7 @@ class Tensor:
         return low * self.element.size, high * self.element.size
 
 
-def expect_tensor(
-    name: str, value: object, *elements: ElementType, shape: tuple[int, ...] | None = None
-) -> Tensor:
+def expect_tensor(name: str, value: object, *elements: ElementType, shape: tuple[int, ...] | None = None) -> Tensor:
     """`value`, if it is an array of one of these types and of this shape; else an error that names the argument."""
     if not isinstance(value, Tensor):
         raise ArgumentTypeError(f"{name} is of type {type(value).__name__}; pass an array")

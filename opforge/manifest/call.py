@@ -21,7 +21,9 @@ def device_for(arrays: Mapping[str, Array]) -> Device:
     for name, array in others:
         if array.ordinal != first.ordinal:
             places = ["the host" if a.ordinal is None else f"GPU {a.ordinal}" for a in (first, array)]
-            raise ArgumentError(f"{first_name} is on {places[0]} and {name} on {places[1]}; put all arrays on one device")
+            raise ArgumentError(
+                f"{first_name} is on {places[0]} and {name} on {places[1]}; put all arrays on one device"
+            )
     if first.ordinal is not None:
         return open_device(first.ordinal)
     if host_is_forced():
@@ -36,11 +38,14 @@ def device_for(arrays: Mapping[str, Array]) -> Device:
 
 @cache
 def _warn_of_emulator(reason: str) -> None:
-    warnings.warn(f"{reason}, so opforge runs on its slow host emulator; OPFORGE_DEVICE=host says that this is meant", stacklevel=1)
+    warnings.warn(
+        f"{reason}, so opforge runs on its slow host emulator; OPFORGE_DEVICE=host says that this is meant",
+        stacklevel=1,
+    )
 
 
 class Call:
-    """Its `values` are the caller's arguments, then the outputs that `allocate` appends; `addresses` are the arrays'."""
+    """`values` are the caller's arguments, then the outputs that `allocate` adds; `addresses` are the arrays'."""
 
     def __init__(
         self,
@@ -60,7 +65,9 @@ class Call:
             if written and not arrays[name].writable:
                 raise ArgumentError(f"{name} is read-only; pass a writable array, or leave it out")
             if written and overlaps_itself(tensor):
-                raise ArgumentError(f"{name} has strides {tensor.strides}, so its elements overlap; each needs its own place")
+                raise ArgumentError(
+                    f"{name} has strides {tensor.strides}, so its elements overlap; each needs its own place"
+                )
         self.in_place = {frozenset(pair) for pair in definition.in_place}
         self.neighbours = _neighbours(self.operands[: len(arrays)])
 

@@ -63,15 +63,24 @@ def compile_for_gpu(kernel: Kernel, arch: int) -> Cubin:
         return log.getvalue().replace("\0", "").encode() + b"\0" + bytes(code)
 
     source = f"{kernel.selection}#line 1\n{kernel.source}"
-    report, _, code = cached(f"nvrtc {nvrtc_version()} {arch} {kernel.include_folders}\n{source}", build).partition(b"\0")
+    report, _, code = cached(f"nvrtc {nvrtc_version()} {arch} {kernel.include_folders}\n{source}", build).partition(
+        b"\0"
+    )
     return Cubin(code, report.decode())
+
+
+def host_compiler() -> list[str]:
+    command = shlex.split(os.environ.get("CXX", "")) or ["c++"]
+    if shutil.which(command[0]) is None:
+        raise MissingToolError(
+            f"the host emulator needs a C++ compiler, and {command[0]} was not found; install one or set CXX"
+        )
+    return command
 
 
 def compile_for_host(kernels: Sequence[Kernel]) -> bytes:
     """One library for them all, since most of the compiler's time goes on the headers."""
-    compiler = shlex.split(os.environ.get("CXX") or "c++")
-    if shutil.which(compiler[0]) is None:
-        raise MissingToolError(f"the host emulator needs a C++ compiler, and {compiler[0]!r} was not found; install one or set CXX")
+    compiler = host_compiler()
     source = "".join(
         [
             (TEMPLATES / "host" / "emulator.h").read_text(encoding="utf-8"),

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from opforge.errors import ArgumentError
-from opforge.generator import Definition, Plan, render
+from opforge.generator import Definition, Plan, Target, render
 from opforge.generator.render import Kernel
 from opforge.manifest.compilers import compile_for_gpu, compile_for_host
 from opforge.runtime.device import Device, Launcher, Operand
@@ -41,17 +41,22 @@ def plan_kernels(definition: Definition, configuration: Any, plan: Plan) -> list
     return [render.kernel(definition, configuration, launch.entry) for launch in plan.launches]
 
 
-def uses_pdl(device: Device, pdl: bool | None) -> bool:
-    if pdl and device.target.arch < 90:
-        raise ArgumentError(f"pdl=True needs sm_90 or later, and {device.target.name} is sm_{device.target.arch}")
-    return device.target.arch >= 90 if pdl is None else pdl
+def uses_pdl(target: Target, pdl: bool | None) -> bool:
+    if pdl and target.arch < 90:
+        raise ArgumentError(f"pdl=True needs sm_90 or later, and {target.name} is sm_{target.arch}")
+    return target.arch >= 90 if pdl is None else pdl
 
 
 def launcher(
-    device: Device, definition: Definition, configuration: Any, plan: Plan, operands: Sequence[Operand], pdl: bool | None
+    device: Device,
+    definition: Definition,
+    configuration: Any,
+    plan: Plan,
+    operands: Sequence[Operand],
+    pdl: bool | None,
 ) -> Launcher:
     """One function that runs the whole plan."""
-    pdl = uses_pdl(device, pdl)
+    pdl = uses_pdl(device.target, pdl)
     kernels = plan_kernels(definition, configuration, plan)
     load(device, kernels)
     steps = [

@@ -7,6 +7,7 @@ from typing import Any
 
 from opforge.errors import ArgumentTypeError, UnsupportedError, unknown_name
 from opforge.generator import Definition, render
+from opforge.manifest import tuning
 from opforge.manifest.call import Call, device_for
 from opforge.runtime.arrays import READERS, describe, stream_handle
 
@@ -42,7 +43,9 @@ class Operation:
 
     def source(self, config: Any = None) -> str:
         """The CUDA text of a configuration, by default the first."""
-        return render.render(self._definition, self.configurations[0] if config is None else self._named(config))
+        return render.render(
+            self._definition, self.configurations[0] if config is None else named_configuration(self, config)
+        )
 
     def _look_up(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[Call, list[Any], list[int]]:
         values = [*args, *keywords.values()]
@@ -75,21 +78,15 @@ class Operation:
         given = dict(zip(self._signature.parameters, args, strict=False)) | own
         arrays = {name: array for name, value in given.items() if (array := describe(name, value))}
         problem = definition.problem(**(given | {name: array.tensor for name, array in arrays.items()}))
-        configuration = None if config is None else self._named(config)
+        configuration = None if config is None else named_configuration(self, config)
         device = device_for(arrays)
         if configuration is None:
-            configuration = definition.choose(problem, device.target).configuration
+            configuration = tuning.choose(definition, problem, device.target).configuration
         elif reason := definition.refusal(configuration, problem):
             raise UnsupportedError(f"config {configuration} cannot run this problem: {reason}")
         plan = definition.plan(configuration, problem, device.target)
         names = [*list(given)[: len(args)], *keywords]
         return Call(definition, configuration, problem, plan, device, names, arrays, pdl)
-
-    def _named(self, config: Any) -> Any:
-        by_name = {str(configuration): configuration for configuration in self.configurations}
-        if str(config) not in by_name:
-            raise unknown_name(f"configuration of {self.name}", str(config), by_name)
-        return by_name[str(config)]
 
     @cached_property
     def _signature(self) -> inspect.Signature:
@@ -98,3 +95,10 @@ class Operation:
 
 def definition_of(operation: Operation) -> Definition:
     return operation._definition
+
+
+def named_configuration(operation: Operation, config: Any) -> Any:
+    by_name = {str(configuration): configuration for configuration in operation.configurations}
+    if str(config) not in by_name:
+        raise unknown_name(f"configuration of {operation.name}", str(config), by_name)
+    return by_name[str(config)]

@@ -42,14 +42,19 @@ class Settings:
     save_prefix: str = ""
 
 
+def example_call(definition: Definition, arguments: Mapping[str, Any]) -> Mapping[str, Any]:
+    # JSON has no complex numbers, so rows hold them as text.
+    return definition.example(
+        **{
+            name: complex(value) if isinstance(value, str) and re.fullmatch(r"[-+\d.e]+j", value) else value
+            for name, value in arguments.items()
+        }
+    )
+
+
 def call_of(row: Row) -> tuple[Definition, Mapping[str, Any]]:
     definition = definition_of(MANIFEST.get(row.operation))
-    # JSON has no complex numbers, so rows hold them as text.
-    arguments = {
-        name: complex(value) if isinstance(value, str) and re.fullmatch(r"[-+\d.e]+j", value) else value
-        for name, value in row.arguments.items()
-    }
-    return definition, definition.example(**arguments)
+    return definition, example_call(definition, row.arguments)
 
 
 class Bench:
@@ -81,7 +86,7 @@ class Bench:
         verdicts: dict[tuple[str, str, bool], tuple[Runner, str | None]] = {}
         for row in rows:
             row.bytes, row.flops, row.floor_ms = read + written, definition.flops(problem), floors[row.cache]
-            row.problem_class = definition.problem_class(problem)
+            row.bytes_written, row.problem_class = written, definition.problem_class(problem)
             row.is_default = row.provider == "opforge" and row.configuration == default
             try:
                 self._measure_row(workspace, row, verdicts)
@@ -99,7 +104,7 @@ class Bench:
             elif row.provider != "opforge" and self.device.is_host:
                 raise UnsupportedError(f"{row.provider} needs a GPU")
             else:
-                run = kernel_runner(workspace, *subject, row.pdl)
+                run = kernel_runner(workspace, subject[0], subject[1], row.pdl)
             verdicts[launch] = run, self._verify(workspace, row, run, callable(subject) or not subject[0].bit_exact)
         run, fault = verdicts[launch]
         if not callable(subject):
@@ -126,7 +131,9 @@ class Bench:
     def _describe_kernels(self, row: Row, problem: Problem, definition: Definition, configuration: Any) -> None:
         row.source_hash = render.source_hash(definition, configuration)
         if not self.device.is_host:
-            kernels = loader.plan_kernels(definition, configuration, definition.plan(configuration, problem, self.device.target))
+            kernels = loader.plan_kernels(
+                definition, configuration, definition.plan(configuration, problem, self.device.target)
+            )
             row.registers = max((compile_for_gpu(k, self.device.target.arch).registers for k in kernels), default=None)
 
     def _compile_ahead(self, definition: Definition, problem: Problem, rows: Sequence[Row]) -> None:
@@ -134,9 +141,8 @@ class Bench:
         kernels = []
         for row in rows:
             with suppress(OpforgeError):
-                subject = _subject(definition, row) if row.provider == "opforge" else None
-                if isinstance(subject, tuple) and definition.refusal(subject[1], problem) is None:
-                    kernels += loader.plan_kernels(*subject, definition.plan(subject[1], problem, self.device.target))
+                if row.provider == "opforge" and not definition.refusal(c := _subject(definition, row)[1], problem):
+                    kernels += loader.plan_kernels(definition, c, definition.plan(c, problem, self.device.target))
         with suppress(OpforgeError):
             loader.load(self.device, kernels)
 
@@ -148,7 +154,9 @@ class Bench:
             copies = self.timer.copies(read + written) if cache == "cold" else 1
             workspace = Workspace(self.device, STREAM, STREAM.example(read, written), copies, _FLOOR_DATA)
             self._floors[key] = min(
-                self.timer.time(kernel_runner(workspace, STREAM, c, pdl), copies, read + written, cache == "cold").runtime_ms
+                self.timer.time(
+                    kernel_runner(workspace, STREAM, c, pdl), copies, read + written, cache == "cold"
+                ).runtime_ms
                 for c in STREAM.configurations
             )
         return self._floors[key]

@@ -35,7 +35,9 @@ class Distribution:
             except ValueError:
                 settings[key] = math.nan
             if key not in keys or not math.isfinite(settings[key]):
-                raise ArgumentError(f"{pair!r} is not a setting of {kind}; use {', '.join(f'{k}:NUMBER' for k in keys)}")
+                raise ArgumentError(
+                    f"{pair!r} is not a setting of {kind}; use {', '.join(f'{k}:NUMBER' for k in keys)}"
+                )
         if settings.get("min", 0) > settings.get("max", 0) or settings.get("stddev", 0) < 0:
             raise ArgumentError(f"{text!r} has a min above its max, or a negative stddev")
         if settings.get("scale", 0) > 64:
@@ -59,9 +61,9 @@ class Distribution:
     def _draw(self, rng: np.random.Generator, start: int, count: int, precision: type[np.floating]) -> np.ndarray:
         settings = self.settings
         if self.kind == "uniform":
-            values = rng.random(count, precision) * (settings["max"] - settings["min"]) + settings["min"]  # type: ignore[arg-type]
+            values = rng.random(count, precision) * (settings["max"] - settings["min"]) + settings["min"]
         elif self.kind == "gaussian":
-            values = rng.standard_normal(count, precision) * settings["stddev"] + settings["mean"]  # type: ignore[arg-type]
+            values = rng.standard_normal(count, precision) * settings["stddev"] + settings["mean"]
         else:
             values = np.arange(start, start + count) * settings["delta"] + settings["start"]
         if settings.get("scale", -1) >= 0:

@@ -32,6 +32,7 @@ class Row:
     is_default: bool = False
     """Whether a call from Python, with no tuning table, runs this configuration."""
     bytes: int = 0
+    bytes_written: int = 0
     flops: int = 0
     runtime_ms: float | None = None
     noise: float | None = None

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from importlib import import_module
+from importlib.util import find_spec
 from types import SimpleNamespace
 from typing import Any
 
@@ -13,7 +14,14 @@ from opforge.profiler.workspace import Workspace
 from opforge.runtime.arrays import cupy_stream
 from opforge.runtime.device import Operand, view
 
-PROVIDERS = ("opforge", "cutlass", "torch", "torch_compile", "cupy")
+_MODULES = {
+    "opforge": "opforge",
+    "cutlass": "cutlass_library",
+    "torch": "torch",
+    "torch_compile": "torch",
+    "cupy": "cupy",
+}
+PROVIDERS = tuple(_MODULES)
 
 Runner = Callable[[Iterable[int], int], None]
 """Launches once on each of these copies, on this stream."""
@@ -35,16 +43,14 @@ def kernel_runner(workspace: Workspace, definition: Definition, configuration: A
     return run
 
 
-def import_peer(provider: str) -> Any:
-    module = provider.removesuffix("_compile")
-    try:
-        return import_module(module)
-    except ImportError:
-        raise MissingToolError(f"the {provider} provider needs {module}, which is not installed") from None
+def require_provider(provider: str) -> None:
+    if find_spec(_MODULES[provider]) is None:
+        package = "opforge's [cutlass] extra" if provider == "cutlass" else _MODULES[provider]
+        raise MissingToolError(f"the {provider} provider needs {package}, which is not installed")
 
 
 def library_runner(workspace: Workspace, provider: str, function: Callable[..., None]) -> Runner:
-    library, on_host = import_peer(provider), workspace.device.is_host
+    library, on_host = import_module(_MODULES[provider]), workspace.device.is_host
     if provider == "cupy" and on_host:
         raise UnsupportedError("CuPy needs a GPU")
     if provider == "torch_compile":

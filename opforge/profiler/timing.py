@@ -13,7 +13,7 @@ from opforge.profiler.workspace import Workspace
 from opforge.runtime.device import Device
 
 # A longer graph would take more time to build than to measure.
-MOST_LAUNCHES = 1024
+MOST_LAUNCHES = 4096
 # Long enough to hide the microseconds that a replay takes to start.
 _REPLAY_MS = 1.5
 _LAUNCH_MS = 0.0015
@@ -91,7 +91,9 @@ class GpuTimer:
         schedule = self.schedule
         time.sleep(schedule.sleep_ms / 1e3)
         copies = copies if cold else 1
-        launches = min(round(_REPLAY_MS / (_LAUNCH_MS + nbytes / self.device.peak_bytes_per_second * 1e3)), MOST_LAUNCHES)
+        launches = min(
+            round(_REPLAY_MS / (_LAUNCH_MS + nbytes / self.device.peak_bytes_per_second * 1e3)), MOST_LAUNCHES
+        )
         if cold and copies * nbytes < self.rotation_bytes and not schedule.workspace_count:
             launches = copies
         order = list(range(copies)) * max(1, launches // copies)

@@ -29,7 +29,8 @@ def find_fault(workspace: Workspace, *, peer: bool = False, leniency: Leniency |
         wrong = mismatches(got, expected, tolerance.get(name), leniency)
         if wrong.any():
             first = tuple(map(int, np.unravel_index(wrong.argmax(), got.shape)))
-            return f"{wrong.sum()} of {got.size} in {name} differ; {name}{list(first)} is {got[first]}, not {expected[first]}"
+            example = f"{name}{list(first)} is {got[first]}, not {expected[first]}"
+            return f"{wrong.sum()} of {got.size} elements differ; {example}"
     return None
 
 

@@ -2,7 +2,7 @@
 
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from contextlib import nullcontext
 from numbers import Number
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ from opforge.errors import ArgumentError, ArgumentTypeError, TooLargeError
 from opforge.generator import Tensor, element_type
 from opforge.runtime.device import host_is_forced
 
-Reader = Callable[[Any, list[int]], Hashable]
+Reader = Callable[[Any, list[int]], object]
 """Gives all that a plan may depend on in one argument, and appends an array's address to the list.
 
 Readers run on every call, so they do nothing else.
@@ -54,7 +54,9 @@ class Library(ABC):
         element = element_type(dtype, name)
         strides = [stride if extent > 1 else 0 for extent, stride in zip(shape, byte_strides, strict=True)]
         if address % element.size or any(stride % element.size for stride in strides):
-            raise ArgumentError(f"{name} is not aligned: its address and strides must be multiples of {element.size} bytes")
+            raise ArgumentError(
+                f"{name} is not aligned: its address and strides must be multiples of {element.size} bytes"
+            )
         alignment = min(address & -address or 16, 16)
         tensor = Tensor(element, tuple(shape), tuple(stride // element.size for stride in strides), alignment)
         return Array(tensor, ordinal, writable, self)
@@ -62,12 +64,17 @@ class Library(ABC):
 
 class NumPy(Library):
     @staticmethod
-    def read(array: np.ndarray, addresses: list[int]) -> Hashable:
+    def read(array: np.ndarray, addresses: list[int]) -> object:
         addresses.append(address := array.ctypes.data)
-        return array.shape, array.strides, array.dtype, address & 15, array.flags.writeable, host_is_forced()
+        layout = array.shape, array.strides, array.dtype, address & 15
+        return type(array), layout, array.flags.writeable, host_is_forced()
 
     def describe(self, name: str, array: np.ndarray) -> Array:
-        return self._array(name, array.ctypes.data, array.dtype, array.shape, array.strides, None, array.flags.writeable)
+        if isinstance(array, np.ma.MaskedArray):
+            raise ArgumentTypeError(f"{name} is a masked array, whose mask would be ignored; pass {name}.filled()")
+        return self._array(
+            name, array.ctypes.data, array.dtype, array.shape, array.strides, None, array.flags.writeable
+        )
 
     def empty(self, like: Any, tensor: Tensor, stream: int | None) -> Any:
         try:
@@ -81,7 +88,7 @@ class Torch(Library):
         self.torch = torch = sys.modules["torch"]
         grad_enabled = torch.is_grad_enabled
 
-        def read(array: Any, addresses: list[int]) -> Hashable:
+        def read(array: Any, addresses: list[int]) -> object:
             addresses.append(address := array.data_ptr())
             ordinal = array.get_device()
             return (
@@ -98,13 +105,17 @@ class Torch(Library):
 
     def describe(self, name: str, array: Any) -> Array:
         if array.device.type not in ("cuda", "cpu") or array.layout != self.torch.strided:
-            raise ArgumentError(f"{name} is a {array.layout} tensor on {array.device}; pass a strided cuda or cpu tensor")
+            raise ArgumentError(
+                f"{name} is a {array.layout} tensor on {array.device}; pass a strided cuda or cpu tensor"
+            )
         if array.requires_grad and self.torch.is_grad_enabled():
             raise ArgumentError(
                 f"{name} requires a gradient, and opforge records none; pass {name}.detach(), or call under no_grad()"
             )
         if array.is_conj() or array.is_neg():
-            raise ArgumentError(f"{name} is a lazily conjugated or negated view; pass {name}.resolve_conj().resolve_neg()")
+            raise ArgumentError(
+                f"{name} is a lazily conjugated or negated view; pass {name}.resolve_conj().resolve_neg()"
+            )
         strides = [stride * array.element_size() for stride in array.stride()]
         return self._array(name, array.data_ptr(), array.dtype, array.shape, strides, array.device.index, True)
 
@@ -135,7 +146,7 @@ class CuPy(Library):
         self.cupy = sys.modules["cupy"]
 
     @staticmethod
-    def read(array: Any, addresses: list[int]) -> Hashable:
+    def read(array: Any, addresses: list[int]) -> object:
         addresses.append(address := array.data.ptr)
         return "cupy", array.shape, array.strides, array.dtype, address & 15, array.data.device_id
 
@@ -182,7 +193,7 @@ class Foreign(Library):
         except (BufferError, TypeError, ValueError) as error:
             raise ArgumentTypeError(f"an array of type {type(array).__name__} cannot be read: {error}") from None
 
-    def read(self, array: Any, addresses: list[int]) -> Hashable:
+    def read(self, array: Any, addresses: list[int]) -> object:
         seen = self._view(array)
         addresses.append(seen.ptr)
         place = seen.device_id if seen.is_device_accessible else (host_is_forced(),)
@@ -224,7 +235,7 @@ def _is_foreign_array(value: Any) -> bool:
     return hasattr(value, "__dlpack__") or hasattr(value, "__cuda_array_interface__")
 
 
-def _read_plain(value: Any, addresses: list[int]) -> Hashable:
+def _read_plain(value: Any, addresses: list[int]) -> object:
     # 1 and True, or 0.0 and -0.0, are equal but not interchangeable.
     return (type(value), value) if value and not isinstance(value, complex) else repr(value)
 

@@ -59,7 +59,9 @@ class Emulator(Device):
                     array[...] = saved
                 run_once(addresses, backwards=False)
             if other_order != [array.tobytes() for array in written]:
-                raise DeviceError("the emulator caught a fault: the result depends on thread order; is a barrier missing?")
+                raise DeviceError(
+                    "the emulator caught a fault: the result depends on thread order; is a barrier missing?"
+                )
 
         return run
 

@@ -13,12 +13,12 @@ def through_gpu(device: Device, run: Launcher, operands: Sequence[Operand]) -> L
     spans = [operand.tensor.span for operand in operands]
 
     def staged(addresses: Sequence[int], stream: int) -> None:
-        buffers = [device.allocate(high - low + 16) for low, high in spans]
-        copies = []
-        for address, buffer, (low, high) in zip(addresses, buffers, spans, strict=True):
-            start = buffer.address + (address + low) % 16
-            device.copy(start, address + low, high - low)
-            copies.append(start - low)
+        buffers, copies = [], []
+        for address, (low, high) in zip(addresses, spans, strict=True):
+            lead = (address + low) % 16
+            buffers.append(buffer := device.allocate(lead + high - low))
+            device.copy(buffer.address + lead, address + low, high - low)
+            copies.append(buffer.address + lead - low)
         run(copies, stream)
         cast(Gpu, device).wait_for(stream)
         for operand, address, copy, (low, high) in zip(operands, addresses, copies, spans, strict=True):

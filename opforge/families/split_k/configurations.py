@@ -18,10 +18,10 @@ class Registers:
     vector: int
     repeats: int
     depth: int
-    caching: str = "kStreaming"
+    streaming: bool = True
 
     def __str__(self) -> str:
-        return f"registers_t{self.threads}_v{self.vector}_r{self.repeats}_d{self.depth}_{self.caching}"
+        return f"registers_t{self.threads}_v{self.vector}_r{self.repeats}_d{self.depth}{'_cs' * self.streaming}"
 
     @property
     def columns(self) -> int:
@@ -47,15 +47,15 @@ class Staged:
 
     path: ClassVar[str] = "staged"
     output_vector: ClassVar[int] = 1
+    streaming: ClassVar[bool] = True
     threads: int
     vector: int
     columns: int
     depth: int
     stages: int
-    caching: str = "kStreaming"
 
     def __str__(self) -> str:
-        return f"staged_t{self.threads}_v{self.vector}_c{self.columns}_d{self.depth}_s{self.stages}_{self.caching}"
+        return f"staged_t{self.threads}_v{self.vector}_c{self.columns}_d{self.depth}_s{self.stages}"
 
     def shared_elements(self, partitions: int) -> int:
         return min(-(-partitions // self.depth), self.stages) * self.depth * self.columns
@@ -79,5 +79,25 @@ Configuration = Registers | Staged
 
 @cache
 def configurations(element_bytes: int) -> tuple[Configuration, ...]:
-    wide = 16 // element_bytes
-    return (Registers(128, wide, 1, 4), Registers(128, 1, 4, 4), Registers(64, 1, 1, 32), Staged(256, wide, 8 * wide, 64, 4), Staged(256, 1, 8*wide, 64, 4))
+    """Laid out in bytes per access, so that every element type gets the same memory traffic."""
+    v4, v8, v16 = (max(1, width // element_bytes) for width in (4, 8, 16))
+    line = 128 // element_bytes
+    listed: list[Configuration] = [
+        *(Registers(256, v16, 1, depth, streaming) for depth in (4, 8) for streaming in (True, False)),
+        Registers(128, v16, 1, 16),
+        *(Registers(128, v8, 1, depth) for depth in (8, 16, 32) if depth * element_bytes <= 256),
+        *(Registers(128, v4, 1, depth) for depth in (8, 16, 32, 64) if depth * element_bytes <= 256),
+        Staged(128, v16, line, 64, 5),
+        Staged(256, v16, line, 128, 3),
+        Staged(128, v16, 2 * line, 16, 5),
+    ]
+    # For odd widths and offset views: several narrow accesses stand in for a wide one.
+    if element_bytes < 16:
+        repeats = min(4, v16)
+        listed += [Registers(256, 1, repeats, depth, streaming) for depth in (4, 8) for streaming in (True, False)]
+        listed += [Registers(256, 1, 1, 16, streaming=False), Staged(256, v4, line, 64, 3)]
+    if element_bytes < 4:
+        listed += [Registers(128, 1, 1, depth) for depth in (8, 16, 32, 64)]
+        # cp.async cannot copy two bytes, so each stage is one round trip to memory and had better be deep.
+        listed += [Registers(256, 1, 4, 16), Staged(512, 1, 32, 256, 2)]
+    return tuple(dict.fromkeys(listed))

@@ -27,7 +27,8 @@ class Cutlass(Definition):
         wheel, cccl = find_spec("cutlass_library"), find_nvidia_header_directory("cccl")
         if wheel is None or wheel.origin is None or cccl is None:
             raise MissingToolError("the cutlass provider needs nvidia-cutlass: install opforge's [cutlass] extra")
-        self.include_folders = (str(Path(wheel.origin).parent / "source" / "include"), cccl)
+        # CUTLASS includes <cccl/cuda/std/...>, which in turn includes <cuda/std/...>.
+        self.include_folders = (str(Path(wheel.origin).parent / "source" / "include"), cccl, str(Path(cccl).parent))
         self.name, self.problem, self.in_place = f"cutlass_{ours.name}", ours.problem, ours.in_place
         self.elements = (types.workspace, types.accumulator, types.output)
         self.cutlass_types = [_CUTLASS_TYPES.get(element.name, element.cuda) for element in self.elements]
@@ -100,7 +101,9 @@ def with_cupy(types: Types) -> Callable[..., None]:
         if alpha == 1 and beta == 0:
             workspace.sum(0, dtype=accumulator, out=out)
             return
-        out[...] = _scale_and_add(workspace.sum(0, dtype=accumulator), source, alpha, beta, lambda x: x.astype(accumulator))
+        out[...] = _scale_and_add(
+            workspace.sum(0, dtype=accumulator), source, alpha, beta, lambda x: x.astype(accumulator)
+        )
 
     return reduce
 

@@ -29,34 +29,57 @@ struct Pack {
   }
 };
 
-// kStreaming marks lines as the first to be evicted. Neither uses the read-only path, whose loads the compiler may
-// move ahead of wait_for_producer().
-enum class Caching { kNormal, kStreaming, kWide, kGlobal };
-
-template <Caching kCaching, class Word>
-OPFORGE_INLINE Word load_word(const Word* address) {
-#ifdef OPFORGE_HOST
-  emulator::check_read(address, sizeof(Word));
-#else
-  if constexpr (kCaching == Caching::kStreaming) return __ldcs(address);
-  if constexpr (kCaching == Caching::kGlobal) return __ldcg(address);
-  if constexpr (kCaching == Caching::kWide) {
-    Word w;
-    if constexpr (sizeof(Word) == 16) { asm volatile("ld.global.L1::no_allocate.L2::256B.v4.u32 {%0,%1,%2,%3}, [%4];" : "=r"(w.x), "=r"(w.y), "=r"(w.z), "=r"(w.w) : "l"(address)); return w; }
-    if constexpr (sizeof(Word) == 8) { asm volatile("ld.global.L1::no_allocate.L2::256B.v2.u32 {%0,%1}, [%2];" : "=r"(w.x), "=r"(w.y) : "l"(address)); return w; }
-    if constexpr (sizeof(Word) == 4) { asm volatile("ld.global.L1::no_allocate.L2::256B.u32 %0, [%1];" : "=r"(w) : "l"(address)); return w; }
-  }
-#endif
-  return *address;
-}
-
 // From global or shared memory; the address is aligned to the pack's size, or to 16 bytes.
-template <int N, Caching kCaching = Caching::kNormal, class T>
+template <int N, class T>
 OPFORGE_INLINE Pack<T, N> load_pack(const T* address) {
   Pack<T, N> pack;
   const auto* words = reinterpret_cast<const typename Pack<T, N>::Word*>(address);
 #pragma unroll
-  for (int i = 0; i < pack.kWords; ++i) pack.words[i] = load_word<kCaching>(words + i);
+  for (int i = 0; i < pack.kWords; ++i) {
+#ifdef OPFORGE_HOST
+    emulator::check_read(words + i, sizeof(words[i]));
+#endif
+    pack.words[i] = words[i];
+  }
+  return pack;
+}
+
+// kStreaming marks lines as the first to be evicted. Neither uses the read-only path, whose loads the compiler may
+// move ahead of wait_for_producer().
+enum class Caching { kNormal, kStreaming };
+
+#define OPFORGE_LOAD_IF(type, operands, ...)                                                    \
+  if constexpr (kCaching == Caching::kStreaming) {                                              \
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, " operands(".cs" type) "; }" : __VA_ARGS__ : "r"(int(valid)), "l"(address)); \
+  } else {                                                                                      \
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, " operands(type) "; }" : __VA_ARGS__ : "r"(int(valid)), "l"(address)); \
+  }
+#define OPFORGE_ONE(suffix) "%1, 0; @p ld.global" suffix " %0, [%2]"
+#define OPFORGE_TWO(suffix) "%2, 0; @p ld.global" suffix " {%0, %1}, [%3]"
+#define OPFORGE_FOUR(suffix) "%4, 0; @p ld.global" suffix " {%0, %1, %2, %3}, [%5]"
+
+// Up to 16 bytes of global memory if `valid`, else zeros. Behind an ordinary `if`, the compiler moves the unpacking
+// next to the load, and a run of loads then waits for each in turn.
+template <int N, Caching kCaching = Caching::kNormal, class T>
+OPFORGE_INLINE Pack<T, N> load_pack_if(bool valid, const T* address) {
+  Pack<T, N> pack = {};
+#ifdef OPFORGE_HOST
+  if (valid) pack = load_pack<N>(address);
+#else
+  static_assert(pack.kWords == 1, "one access takes at most 16 bytes");
+  auto& word = pack.words[0];
+  if constexpr (sizeof(word) == 16) {
+    OPFORGE_LOAD_IF(".v4.u32", OPFORGE_FOUR, "+r"(word.x), "+r"(word.y), "+r"(word.z), "+r"(word.w))
+  } else if constexpr (sizeof(word) == 8) {
+    OPFORGE_LOAD_IF(".v2.u32", OPFORGE_TWO, "+r"(word.x), "+r"(word.y))
+  } else {
+    unsigned whole = 0;
+    if constexpr (sizeof(word) == 4) { OPFORGE_LOAD_IF(".u32", OPFORGE_ONE, "+r"(whole)) }
+    if constexpr (sizeof(word) == 2) { OPFORGE_LOAD_IF(".u16", OPFORGE_ONE, "+r"(whole)) }
+    if constexpr (sizeof(word) == 1) { OPFORGE_LOAD_IF(".u8", OPFORGE_ONE, "+r"(whole)) }
+    word = whole;
+  }
+#endif
   return pack;
 }
 
@@ -67,6 +90,16 @@ OPFORGE_INLINE void store_pack(T* address, const Pack<T, N>& pack) {
   for (int i = 0; i < pack.kWords; ++i) {
 #ifdef OPFORGE_HOST
     emulator::check_write(words + i, sizeof(words[i]));
+#else
+    // The compiler splits an ordinary store of two doubles.
+    if constexpr (sizeof(words[i]) == 16) {
+      if (__isGlobal(address)) {
+        const uint4 word = pack.words[i];
+        asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};"
+                     :: "l"(words + i), "r"(word.x), "r"(word.y), "r"(word.z), "r"(word.w) : "memory");
+        continue;
+      }
+    }
 #endif
     words[i] = pack.words[i];
   }
@@ -105,8 +138,6 @@ OPFORGE_INLINE void copy_async(T* shared, const T* global, bool valid) {
       asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
       asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;"
                    :: "r"(to), "l"(global), "r"(bytes), "l"(policy) : "memory");
-    } else if constexpr (kBytes == 16 && kCaching == Caching::kWide) {
-      asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" :: "r"(to), "l"(global), "r"(bytes) : "memory");
     } else if constexpr (kBytes == 16) {
       asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" :: "r"(to), "l"(global), "r"(bytes) : "memory");
     } else {
@@ -115,7 +146,7 @@ OPFORGE_INLINE void copy_async(T* shared, const T* global, bool valid) {
     }
   } else
 #endif
-    store_pack(shared, valid ? load_pack<N>(global) : Pack<T, N>{});
+    store_pack(shared, load_pack_if<N, kCaching>(valid, global));
 #endif
 }
 

@@ -1,0 +1,113 @@
+"""What the benchmarks share: measuring through the profiler, and keeping score."""
+
+import multiprocessing
+import os
+import sys
+import time
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache
+from typing import Any
+
+import opforge
+from opforge.manifest.loader import core_count
+from opforge.profiler.bench import Bench, Settings, call_of
+from opforge.profiler.results import BAD, Row
+from opforge.profiler.runners import library_runner
+from opforge.profiler.space import Job
+from opforge.profiler.sweep import Candidates
+from opforge.profiler.workspace import Workspace
+from opforge.runtime.device import open_device
+
+_missed: list[str] = []
+
+
+def target(claim: str, figure: str, met: bool) -> None:
+    print(f"{'met   ' if met else 'MISSED'}  {claim}: {figure}", flush=True)
+    _missed.extend([] if met else [claim])
+
+
+def finish() -> None:
+    print(f"\nOn {open_device(0).target.name}: {len(_missed)} targets missed.")
+    sys.exit(1 if _missed else 0)
+
+
+def table(heading: Sequence[str], lines: Iterable[Sequence[Any]]) -> None:
+    print()
+    for line in (heading, ["--:"] * len(heading), *lines):
+        cells = (("-" if cell != cell else f"{cell:.2f}") if isinstance(cell, float) else str(cell) for cell in line)
+        print(f"| {' | '.join(cells)} |")
+    print(flush=True)
+
+
+@cache
+def bench(floor: bool) -> Bench:
+    return Bench(open_device(0), Settings(floor=floor))
+
+
+def rows_for(name: str, arguments: dict[str, Any], peers: Sequence[str] = (), pdl: Sequence[bool] = ()) -> list[Row]:
+    """The default configuration and the peers; arguments that are left out take their flags' defaults."""
+    from opforge.manifest.registry import families
+    from opforge.profiler.space import parse_values
+
+    operation = opforge.get(name)
+    defaults = {flag.name: parse_values(flag, flag.default)[0] for flag in families()[operation.kind].flags}
+    candidates = Candidates(("opforge", *peers), ["default"], pdl=pdl)
+    return candidates.rows(Job(0, operation, defaults | arguments), open_device(0).target)
+
+
+def measure(rows: Sequence[Row], floor: bool = False) -> dict[str, Row]:
+    """By provider; opforge with pdl off is "no_pdl"."""
+    measured = {}
+    for row in bench(floor).measure(rows):
+        if row.disposition in (*BAD, "invalid_problem"):
+            target(f"{row.label} is right at {row.problem_text}", row.status[:500], False)
+        measured["no_pdl" if row.provider == "opforge" and not row.pdl else row.provider] = row
+    return measured
+
+
+def host_microseconds(*calls: Callable[[], Any]) -> list[float]:
+    """Each call's median host time, in bursts that take turns and are too short to fill the launch queue."""
+    samples: list[list[float]] = [[] for _ in calls]
+    for _ in range(41):
+        for call, taken in zip(calls, samples, strict=True):
+            open_device(0).synchronize()
+            start = time.perf_counter()
+            for _ in range(200):
+                call()
+            taken.append((time.perf_counter() - start) / 200 * 1e6)
+    return [sorted(taken)[20] for taken in samples]
+
+
+def fill_torch_compile_cache(rows: Iterable[Row]) -> None:
+    """Compiles and tunes in parallel processes, which take turns on the GPU so that the tuner's timings stay true."""
+    wanted = [row for row in rows if row.provider == "torch_compile"]
+    context = multiprocessing.get_context("spawn")
+    with context.Pool(max(1, min(core_count() - 2, len(wanted))), _take_turns, [context.RLock()]) as pool:
+        pool.map(_compile, wanted, chunksize=1)
+
+
+def _take_turns(lock: Any) -> None:
+    global _gpu_lock
+    _gpu_lock, os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = lock, "1"
+    from torch._inductor.runtime.benchmarking import benchmarker
+
+    unlocked = benchmarker.benchmark_gpu
+
+    def locked(*arguments: Any, **keywords: Any) -> Any:
+        with lock:
+            return unlocked(*arguments, **keywords)
+
+    benchmarker.benchmark_gpu = locked
+
+
+_gpu_lock: Any = None
+
+
+def _compile(row: Row) -> None:
+    import torch
+
+    definition, call = call_of(row)
+    with _gpu_lock:
+        workspace = Workspace(open_device(0), definition, call)
+    library_runner(workspace, row.provider, definition.peer(row.provider))([0], torch.cuda.Stream().cuda_stream)
+    torch.cuda.synchronize()

@@ -1,0 +1,131 @@
+"""Split-K against CUTLASS, torch and torch.compile: bits, speed, host cost, memory and the sanitizer."""
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from statistics import geometric_mean
+
+import opforge
+from benchmarks import harness
+from benchmarks.harness import measure, rows_for, table, target
+from benchmarks.shapes import SUITE, random_shapes
+from opforge.manifest.operation import definition_of
+from opforge.profiler.check import Selection, compile_all
+from opforge.profiler.results import HEADER, Row
+from opforge.runtime.device import open_device
+
+PLAIN = "reduce_add_linear_combination_"
+PEERS = ("cutlass", "torch", "torch_compile")
+FIRST_CALL = """
+import time, torch
+w = torch.ones(8, 16, 384, device="cuda"); torch.cuda.synchronize(); start = time.perf_counter()
+import opforge
+opforge.split_k_reduce(w, out_dtype="f16"); torch.cuda.synchronize(); print(time.perf_counter() - start)
+"""
+
+
+def bits() -> None:
+    tests = ["tests/test_cutlass.py", "tests/test_split_k.py", "-k", "every_configuration", "-m", "gpu", "-n", "6"]
+    done = subprocess.run([sys.executable, "-m", "pytest", "-q", *tests], capture_output=True, text=True, check=False)
+    summary = done.stdout.splitlines()[-1]
+    target(
+        "every configuration gives CUTLASS's and NumPy's bits", summary, not done.returncode and "skip" not in summary
+    )
+
+
+def against_peers(seed: int, json_path: Path | None) -> None:
+    name = PLAIN + "f32_f32_f16"
+    suite = [rows_for(name, shape, PEERS, pdl=(True, False)) for shape in SUITE]
+    others = [rows_for(name, shape, PEERS) for shape in random_shapes(20, seed)]
+    harness.fill_torch_compile_cache(row for rows in suite + others for row in rows)
+    results = [measure(rows, floor=True) for rows in suite]
+    if json_path:
+        kept = [row for result in results for key, row in result.items() if key != "no_pdl"]
+        json_path.write_text(HEADER + "".join(row.line() for row in kept))
+    _print(results, (*PEERS, "no_pdl", "opforge"))
+    for key, least in (("no_pdl", 1.8), ("opforge", 2.0)):
+        mean = geometric_mean(r["cutlass"].microseconds / r[key].microseconds for r in results)
+        target(f"at least {least}x CUTLASS, pdl {'off' if key == 'no_pdl' else 'on'}", f"{mean:.3f}x", mean >= least)
+    _never_behind("the suite", results)
+    results = [measure(rows, floor=True) for rows in others]
+    _print(results, (*PEERS, "opforge"))
+    _never_behind("random shapes", results)
+
+
+def other_operations() -> None:
+    for types in ("f32_f32_f32", "f32_f32_bf16", "f16_f16_f16", "f64_f64_f64", "cf32_cf32_cf32"):
+        _never_behind(types, [measure(rows_for(PLAIN + types, shape, ["cutlass"])) for shape in SUITE])
+
+
+def _print(results: list[dict[str, Row]], columns: tuple[str, ...]) -> None:
+    lines = [
+        [*list(ours.arguments.values())[:3], *(r[c].microseconds for c in columns), (ours.floor_ms or 0) * 1e3]
+        for r in results
+        for ours in [r["opforge"]]
+    ]
+    table(["m", "n", "partitions", *columns, "floor"], lines)
+
+
+def _never_behind(what: str, results: list[dict[str, Row]]) -> None:
+    ratios = {
+        r["opforge"].problem_text: min(r[p].microseconds for p in PEERS if p in r and r[p].is_ranked)
+        / r["opforge"].microseconds
+        for r in results
+    }
+    worst = min(ratios, key=ratios.__getitem__)
+    figure = f"least {ratios[worst]:.3f}x at {worst}; geometric mean {geometric_mean(ratios.values()):.2f}x"
+    target(f"{what}: never under 0.95x the fastest peer", figure, ratios[worst] >= 0.95)
+
+
+def costs() -> None:
+    import torch
+
+    op, gpu = opforge.get(PLAIN + "f32_f32_f32"), open_device(0)
+    w, d = torch.randn(8, 16, 384, device="cuda"), torch.empty(16, 384, device="cuda")
+    ours, theirs, bound = harness.host_microseconds(
+        lambda: op(w, out=d), lambda: torch.sum(w, 0, out=d), op.bind(w, out=d)
+    )
+    target(
+        "host time no more than torch.sum's", f"{ours:.2f} us against {theirs:.2f}; bound {bound:.2f}", ours <= theirs
+    )
+
+    w = torch.randn(8, 4096, 4096, device="cuda")
+    out = op(w)
+    del out
+    torch.cuda.reset_peak_memory_stats()
+    free, held = gpu.free_bytes(), torch.cuda.memory_allocated()
+    out = op(w)
+    extra = torch.cuda.max_memory_allocated() - held - out.nbytes + free - gpu.free_bytes()
+    target("no device memory beyond the output", f"{extra} bytes", extra == 0)
+
+    with tempfile.TemporaryDirectory() as folder:
+        seconds = float(
+            subprocess.check_output([sys.executable, "-c", FIRST_CALL], env=os.environ | {"OPFORGE_CACHE_DIR": folder})
+        )
+    target("import and first call with an empty cache under 2 s", f"{seconds:.2f} s", seconds < 2)
+
+    definitions = [d for d in map(definition_of, opforge.find(PLAIN)) if d.core]
+    kernels = [kernel for d in definitions for kernel in Selection(d, d.configurations).kernels]
+    faults = [fault for found in compile_all(kernels, [gpu.target.arch]) for fault in found]
+    target("no register spills", f"{len(faults)} of {len(kernels)} kernels spill", not faults)
+
+
+def sanitizer() -> None:
+    from benchmarks.sanitize import sanitize
+
+    sanitize([PLAIN + types for types in ("f32_f32_f16", "bf16_f32_f32", "cf64_cf64_cf64")])
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seed", type=int, default=1, help="for the random shapes")
+    parser.add_argument("--json", type=Path, help="keep the suite's rows, for `opforge report`")
+    parser.add_argument("--only", default="costs,bits,peers,others,sanitizer", help="the parts to run")
+    options = parser.parse_args()
+    parts = {"costs": costs, "bits": bits, "others": other_operations, "sanitizer": sanitizer}
+    for part in options.only.split(","):
+        against_peers(options.seed, options.json) if part == "peers" else parts[part]()
+    harness.finish()

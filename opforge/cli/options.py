@@ -1,0 +1,148 @@
+"""Options that several commands share, and what they select."""
+
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from opforge.errors import ArgumentError, MissingToolError
+from opforge.manifest.operation import Operation
+from opforge.manifest.patterns import split_patterns
+from opforge.manifest.plugins import load_plugins
+from opforge.manifest.registry import families
+from opforge.profiler.space import select_operations
+from opforge.profiler.testlist import read_patterns
+from opforge.runtime.device import host_is_forced, why_no_gpu
+
+EXISTING_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+_FAMILY_PREFIX = "family_"
+
+
+class Amount(click.FloatRange):
+    name = "number"
+
+    def __init__(self, most: float = 1e9) -> None:
+        super().__init__(0, most)
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if math.isnan(number := super().convert(value, param, ctx)):
+            self.fail("nan is not a number.", param, ctx)
+        return number
+
+
+class Command(click.Command):
+    """Takes --plugin, and booleans as cutlass_profiler writes them."""
+
+    takes_problem_flags = False
+
+    def __init__(self, *args: Any, **keywords: Any) -> None:
+        super().__init__(*args, **keywords)
+        help_text = "A Python file that registers activations or families; may be repeated."
+        self.params.append(
+            click.Option(["--plugin", "plugins"], type=Path, multiple=True, metavar="FILE", help=help_text)
+        )
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        # Plugins come first, since a family brings flags of its own.
+        following = [*args[1:], ""]
+        load_plugins(
+            Path(after if arg == "--plugin" else arg.removeprefix("--plugin="))
+            for arg, after in zip(args, following, strict=False)
+            if arg.startswith("--plugin=") or (arg == "--plugin" and after)
+        )
+        if self.takes_problem_flags:
+            self._add_problem_flags()
+        booleans = {
+            name for p in self.params if p.type is click.BOOL and not getattr(p, "is_flag", 0) for name in p.opts
+        }
+        args = [
+            f"{arg}=true" if arg in booleans and after.lower() not in ("true", "false", "0", "1") else arg
+            for arg, after in zip(args, following, strict=False)
+        ]
+        return super().parse_args(ctx, args)
+
+    def _add_problem_flags(self) -> None:
+        taken = {name: parameter.name or "" for parameter in self.params for name in parameter.opts}
+        for family in families().values():
+            for flag in family.flags:
+                names = [f"--{name}" for name in (flag.name, *flag.aliases)]
+                if names[0] not in taken:
+                    taken[names[0]] = _FAMILY_PREFIX + flag.name
+                    help_text = f"{flag.help}  [{family.kind} default: {flag.default}]"
+                    self.params.append(click.Option([*names, taken[names[0]]], metavar="LIST", help=help_text))
+                elif not taken[names[0]].startswith(_FAMILY_PREFIX):
+                    raise ArgumentError(
+                        f"the family {family.kind} has a flag {names[0]}, which this command already takes"
+                    )
+
+
+class ProblemCommand(Command):
+    takes_problem_flags = True
+
+
+def problem_flags(options: dict[str, Any]) -> dict[str, str]:
+    return {
+        name.removeprefix(_FAMILY_PREFIX): value
+        for name, value in options.items()
+        if name.startswith(_FAMILY_PREFIX) and value is not None
+    }
+
+
+def stack(*decorators: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    def apply(function: Any) -> Any:
+        for decorator in reversed(decorators):
+            function = decorator(function)
+        return function
+
+    return apply
+
+
+def boolean(name: str, default: bool, help_text: str) -> Callable[[Any], Any]:
+    return click.option(name, type=click.BOOL, default=default, metavar="[BOOL]", show_default=True, help=help_text)
+
+
+def patterns(name: str, help_text: str) -> Callable[[Any], Any]:
+    def split(ctx: click.Context, param: click.Parameter, texts: tuple[str, ...]) -> list[str]:
+        if any(not split_patterns(text) for text in texts) and name != "--ignore-kernels":
+            raise click.BadParameter("it holds no pattern.")
+        return split_patterns(",".join(texts))
+
+    return click.option(name, multiple=True, callback=split, metavar="PATTERNS", help=help_text)
+
+
+selection_options = stack(
+    patterns("--kernels", "Operations to take: each pattern's pieces, split at *, occur in order in the name."),
+    patterns("--ignore-kernels", "Operations to leave out, even if --kernels takes them."),
+    click.option("--kernels-file", type=EXISTING_FILE, help="More patterns for --kernels, one a line."),
+    click.option("--operation", metavar="KIND", help="Take one family only, such as split_k."),
+)
+
+
+def kernel_patterns(options: dict[str, Any]) -> list[str]:
+    return options["kernels"] + (read_patterns(options["kernels_file"]) if options["kernels_file"] else [])
+
+
+def selected_operations(options: dict[str, Any], *, core_only: bool) -> list[Operation]:
+    return select_operations(
+        kernel_patterns(options), options["ignore_kernels"], options["operation"], core_only=core_only
+    )
+
+
+def device_ordinals(text: str | None, local_rank: int | None = None) -> list[int | None]:
+    """None stands for the emulator."""
+    if text is None and (host_is_forced() or why_no_gpu()):
+        return [None]
+    names = split_patterns((text or "").lower())
+    if names and set(names) == {"host"}:
+        return [None] * len(names)
+    if text is not None and names != ["all"] and not (names and all(n.isdecimal() and len(n) < 6 for n in names)):
+        raise ArgumentError(f"the device is {text!r}; pass GPU numbers, all, or host")
+    if reason := why_no_gpu():
+        raise MissingToolError(f"{reason}; --device=host runs on the emulator")
+    from opforge.runtime.gpu import device_count
+
+    if text is None:
+        return [(local_rank or 0) % device_count()]
+    return list(range(device_count())) if names == ["all"] else list(dict.fromkeys(map(int, names)))

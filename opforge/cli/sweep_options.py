@@ -1,0 +1,165 @@
+"""The flags of `profile` and `tune`, and the sweep that they describe."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import click
+
+from opforge.cli import options as shared
+from opforge.cli.options import Amount, boolean
+from opforge.errors import ArgumentError
+from opforge.manifest.patterns import split_patterns
+from opforge.profiler.bench import Settings
+from opforge.profiler.inputs import Distribution
+from opforge.profiler.runners import PROVIDERS, require_provider
+from opforge.profiler.space import Job, NothingToRunError, Shard, by_kind, make_jobs, require_configurations
+from opforge.profiler.sweep import DEFAULT, Candidates
+from opforge.profiler.testlist import read_testlist
+from opforge.profiler.timing import MOST_LAUNCHES, Schedule
+from opforge.profiler.verify import Leniency
+
+_COUNT = click.IntRange(0, 10**7)
+
+
+def _option(name: str, kind: Any, default: Any, help_text: str) -> Any:
+    return click.option(name, type=kind, default=default, show_default=True, help=help_text)
+
+
+sweep_options = shared.stack(
+    shared.selection_options,
+    shared.patterns("--configs", "Configurations to take; else all. `default` is the one chosen with no tuning."),
+    click.option("--testlist-file", type=shared.EXISTING_FILE, help="CSV: an operation's name, then its arguments."),
+    _option("--providers", str, "opforge", f"Any of {', '.join(PROVIDERS)}."),
+    _option("--cache", str, "cold", "cold rotates through 3 times L2; warm reuses one buffer. Or both."),
+    click.option(
+        "--pdl", metavar="LIST", help="Programmatic dependent launch: true, false, or both. Else where supported."
+    ),
+    _option(
+        "--mode", click.Choice(["profile", "dry_run", "enumerate", "trace"], False), "profile", "trace launches once."
+    ),
+    click.option("--device", help="A GPU's number, or host for the emulator."),
+    click.option("--devices", help="GPU numbers, or all, to share the sweep among."),
+    click.option(
+        "--shard", metavar="I/N", help="Run every Nth problem, from I = 0. Automatic under torchrun and Slurm arrays."
+    ),
+    boolean("--device-info", False, "Describe the devices, and stop."),
+    _option("--warmup-iterations", _COUNT, 10, "Launches before timing, at least."),
+    _option("--profiling-iterations", _COUNT, 0, "Launches to time, at least; 0 goes by --profiling-duration."),
+    _option("--profiling-duration", Amount(600_000), 10, "Milliseconds to time each row for."),
+    _option("--min-iterations", _COUNT, 10, "Launches to time, at least, when going by duration."),
+    _option("--sleep-duration", Amount(600_000), 0, "Milliseconds to rest before each row."),
+    _option(
+        "--workspace-count",
+        click.IntRange(0, MOST_LAUNCHES),
+        0,
+        "Buffer copies to rotate through; 0 goes by L2's size.",
+    ),
+    _option("--llc-capacity", _COUNT, 0, "L2's size in KiB; 0 asks the device."),
+    boolean("--use-cuda-graphs", True, "Time graph replays. Without them, Python's cost counts."),
+    boolean("--profiling-enabled", True, "Time each row."),
+    boolean("--verification-enabled", True, "Verify each row first."),
+    _option("--epsilon", Amount(), 0, "Also accept this relative error. 0 holds to the operation's contract."),
+    _option("--nonzero-floor", Amount(), 1 / 256, "With --epsilon, smaller results count as this large."),
+    _option(
+        "--dist", str, "uniform,min:-4,max:4", "Or gaussian,mean:0,stddev:4 or sequential,start:0,delta:4; scale:N."
+    ),
+    _option("--seed", click.IntRange(min=0), 2019, "For the inputs."),
+    _option("--save-workspace", click.Choice(["never", "incorrect", "always"], False), "never", "Keep arrays as .npz."),
+    click.option("--output", metavar="BASE", help="Write BASE.<kind>.csv."),
+    click.option("--junit-output", metavar="BASE", help="Write BASE.<kind>.junit.xml."),
+    click.option(
+        "--json", "json_path", type=Path, metavar="FILE", help="Write JSON Lines, for compare, report and --resume."
+    ),
+    boolean("--append", False, "Add to the CSV and JSON files."),
+    boolean("--resume", False, "Skip the rows that the --json file already has."),
+    click.option("--tags", metavar="COL:VAL,...", default="", help="Leading columns of your own."),
+    boolean("--verbose", True, "Print a table per problem."),
+    _option("--top", click.IntRange(min=0), 3, "Configurations per problem on screen; 0 for all."),
+)
+
+
+@dataclass(frozen=True)
+class Request:
+    jobs: list[Job]
+    candidates: Candidates
+    settings: Settings
+    shard: Shard
+
+
+def read_request(options: dict[str, Any]) -> Request:
+    if options["device"] is not None and options["devices"] is not None:
+        raise ArgumentError("pass --device or --devices, not both")
+    if options["resume"] and not options["json_path"]:
+        raise ArgumentError("--resume needs the --json file of the sweep to go on with")
+    candidates = Candidates(
+        providers=_words("--providers", options["providers"], PROVIDERS),
+        configurations=options["configs"],
+        caches=_words("--cache", options["cache"], ("cold", "warm")),
+        pdl=_booleans("--pdl", options["pdl"]) if options["pdl"] is not None else (),
+        tags=_tags(options["tags"]),
+    )
+    for provider in candidates.providers:
+        require_provider(provider)
+    settings = _settings(options)
+    shard = Shard.parse(options["shard"]) if options["shard"] else Shard.from_environment()
+    jobs = _jobs(options)
+    require_configurations(list({job.operation for job in jobs}), [p for p in options["configs"] if p != DEFAULT])
+    return Request(jobs[shard.index :: shard.count], candidates, settings, shard)
+
+
+def _jobs(options: dict[str, Any]) -> list[Job]:
+    operations = shared.selected_operations(options, core_only=not options["testlist_file"])
+    if not options["testlist_file"]:
+        return make_jobs(list(by_kind(operations)), shared.problem_flags(options))
+    wanted = set(operations)
+    cases = [case for case in read_testlist(options["testlist_file"]) if case[0][0] in wanted]
+    if not cases:
+        raise NothingToRunError(f"the kernel filters leave no row of {options['testlist_file']}")
+    return make_jobs(cases, shared.problem_flags(options))
+
+
+def _settings(options: dict[str, Any]) -> Settings:
+    traces = options["mode"] == "trace"
+    return Settings(
+        schedule=Schedule(
+            warmup_iterations=options["warmup_iterations"],
+            iterations=options["profiling_iterations"],
+            duration_ms=options["profiling_duration"],
+            min_iterations=options["min_iterations"],
+            sleep_ms=options["sleep_duration"],
+            workspace_count=options["workspace_count"],
+            llc_bytes=options["llc_capacity"] << 10,
+            use_graphs=options["use_cuda_graphs"],
+        ),
+        distribution=Distribution.parse(options["dist"]),
+        leniency=Leniency(options["epsilon"], options["nonzero_floor"]),
+        seed=options["seed"],
+        verify=options["verification_enabled"] and not traces,
+        profile=options["profiling_enabled"] and not traces,
+        save_workspace=options["save_workspace"],
+        save_prefix=f"{options['output']}." if options["output"] else "",
+    )
+
+
+def _words(flag: str, text: str, known: Sequence[str]) -> list[str]:
+    words = split_patterns(text.lower())
+    if not words or not set(words) <= set(known):
+        raise ArgumentError(f"{flag} is {text!r}; use any of {', '.join(known)}")
+    return list(dict.fromkeys(words))
+
+
+def _booleans(flag: str, text: str) -> list[bool]:
+    truths = ("true", "on", "1")
+    return list(dict.fromkeys(word in truths for word in _words(flag, text, (*truths, "false", "off", "0"))))
+
+
+def _tags(text: str) -> dict[str, str]:
+    tags: dict[str, str] = {}
+    for tag in split_patterns(text):
+        name, colon, value = tag.partition(":")
+        if not (name and colon) or name in tags:
+            raise ArgumentError(f"--tags has {tag!r}; write column:value, each column once")
+        tags[name] = value
+    return tags

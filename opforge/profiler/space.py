@@ -1,0 +1,199 @@
+"""Which operations run on which problems."""
+
+import cmath
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from decimal import Decimal, InvalidOperation
+from itertools import product
+from math import prod
+from typing import Any, NamedTuple
+
+from opforge.errors import ArgumentError, OpforgeError, nearest
+from opforge.generator import Flag
+from opforge.manifest.operation import Operation, definition_of
+from opforge.manifest.patterns import matches
+from opforge.manifest.registry import MANIFEST, families
+
+MOST_JOBS = 100_000
+_LARGEST = 2**62
+
+
+class NothingToRunError(OpforgeError):
+    """A selection that matches nothing."""
+
+
+class Job(NamedTuple):
+    problem: int
+    operation: Operation
+    arguments: dict[str, Any]
+
+
+def select_operations(
+    patterns: Sequence[str], ignored: Sequence[str] = (), kind: str | None = None, *, core_only: bool = False
+) -> list[Operation]:
+    """With no patterns, every operation, or only the core ones."""
+    if kind is not None and kind.lower() not in families():
+        raise ArgumentError(f"--operation is {kind!r}; the kinds are {', '.join(families())}")
+    known = [operation for operation in MANIFEST.find() if kind is None or operation.kind == kind.lower()]
+    for pattern in patterns:
+        if not any(matches(operation.name, [pattern]) for operation in known):
+            raise NothingToRunError(
+                f"no operation matches {pattern!r}; nearest: {nearest(pattern[:200], (o.name for o in known))}"
+            )
+    selected = [
+        operation
+        for operation in known
+        if (matches(operation.name, patterns) if patterns else definition_of(operation).core or not core_only)
+        and not matches(operation.name, ignored)
+    ]
+    if not selected:
+        raise NothingToRunError("--ignore-kernels leaves no operation")
+    return selected
+
+
+def select_configurations(operation: Operation, patterns: Sequence[str]) -> list[Any]:
+    """A whole name stands for that configuration alone, since one name may begin another."""
+    names = {str(configuration) for configuration in operation.configurations}
+    partial = [pattern for pattern in patterns if pattern not in names]
+    return [c for c in operation.configurations if not patterns or str(c) in patterns or matches(str(c), partial)]
+
+
+def require_configurations(operations: Sequence[Operation], patterns: Sequence[str]) -> None:
+    names = {str(configuration) for operation in operations for configuration in operation.configurations}
+    for pattern in patterns:
+        if not any(matches(name, [pattern]) for name in names):
+            raise NothingToRunError(
+                f"no configuration matches {pattern!r}; nearest: {nearest(pattern[:200], sorted(names))}"
+            )
+
+
+def parse_values(flag: Flag, text: str) -> list[Any]:
+    """A comma-separated list of v, start:end and start:end:step, the end included."""
+    values: list[Any] = []
+    for item in text.split(","):
+        values += _parse_item(flag, item.strip().lower())
+        if len(values) > MOST_JOBS:
+            raise ArgumentError(f"{flag.name} has more than {MOST_JOBS:,} values, which is the limit")
+    return list(dict.fromkeys(values))
+
+
+def _parse_item(flag: Flag, item: str) -> list[Any]:
+    if isinstance(flag.values, tuple):
+        if item not in flag.values:
+            raise ArgumentError(f"{flag.name} is {item!r}; use {', '.join(flag.values)}")
+        return [item]
+    if flag.values is complex and item.endswith("j"):
+        return [_parse_complex(flag, item)]
+    bounds = [_parse_number(flag, part, item) for part in item.split(":")]
+    if len(bounds) == 1:
+        return [_plain(bounds[0])]
+    start, end, step = (*bounds, Decimal(1))[:3]
+    if len(bounds) > 3 or step <= 0 or end < start:
+        raise ArgumentError(f"{flag.name} has the range {item!r}; write start:end or start:end:step, going up")
+    if end - start >= step * MOST_JOBS:
+        raise ArgumentError(f"{flag.name}={item} has more than {MOST_JOBS:,} values, which is the limit")
+    return [_plain(start + index * step) for index in range(int((end - start) / step) + 1)]
+
+
+def _parse_number(flag: Flag, text: str, item: str) -> Decimal:
+    try:
+        number = Decimal(text)
+        if flag.values is int and 0 <= number <= _LARGEST and number == number.to_integral_value():
+            return number
+        if flag.values is not int and number.is_finite() and abs(number.adjusted()) < 308:
+            return number
+    except InvalidOperation:
+        pass
+    expected = "a whole number from 0 to 2^62" if flag.values is int else "a finite number"
+    raise ArgumentError(f"{flag.name} is {item!r}; each value must be {expected}")
+
+
+def _parse_complex(flag: Flag, item: str) -> Any:
+    try:
+        if cmath.isfinite(number := complex(item)):
+            return f"{number.real}{number.imag:+}j" if number.imag else _plain(Decimal(repr(number.real)))
+    except ValueError:
+        pass
+    raise ArgumentError(f"{flag.name} is {item!r}; write a complex number as 1.5-2j")
+
+
+def _plain(number: Decimal) -> int | float:
+    return int(number) if number == number.to_integral_value() and abs(number) <= _LARGEST else float(number)
+
+
+def make_jobs(
+    cases: Sequence[tuple[Sequence[Operation], Mapping[str, list[Any]]]], given: Mapping[str, str]
+) -> list[Job]:
+    """Each case is operations of one kind and some fixed arguments; the flags in `given`, or defaults, do the rest."""
+    kinds = {operations[0].kind for operations, _ in cases}
+    for name in given.keys() - {flag.name for kind in kinds for flag in families()[kind].flags}:
+        raise ArgumentError(f"--{name} is not an argument of {' or '.join(sorted(kinds))} operations")
+    from_flags = {
+        kind: {flag.name: parse_values(flag, given.get(flag.name, flag.default)) for flag in families()[kind].flags}
+        for kind in kinds
+    }
+    axes = [from_flags[operations[0].kind] | dict(fixed) for operations, fixed in cases]
+    count = sum(
+        len(operations) * prod(map(len, axis.values())) for (operations, _), axis in zip(cases, axes, strict=True)
+    )
+    if count > MOST_JOBS:
+        raise ArgumentError(f"the sweep has {count:,} pairs of operation and problem; the limit is {MOST_JOBS:,}")
+    numbers: dict[tuple[Any, ...], int] = {}
+    jobs: dict[tuple[Any, ...], Job] = {}
+    for (operations, _), axis in zip(cases, axes, strict=True):
+        for values in product(*axis.values()):
+            number = numbers.setdefault((operations[0].kind, *values), len(numbers) + 1)
+            for operation in operations:
+                jobs[operation.name, number] = Job(number, operation, dict(zip(axis, values, strict=True)))
+    return list(jobs.values())
+
+
+def by_kind(operations: Sequence[Operation]) -> Iterator[tuple[list[Operation], dict[str, list[Any]]]]:
+    for kind in dict.fromkeys(operation.kind for operation in operations):
+        yield [operation for operation in operations if operation.kind == kind], {}
+
+
+@dataclass(frozen=True)
+class Shard:
+    index: int = 0
+    count: int = 1
+    automatic: bool = False
+    local_rank: int | None = None
+
+    @staticmethod
+    def parse(text: str) -> "Shard":
+        index, _, count = text.partition("/")
+        if not (index.isdecimal() and count.isdecimal() and len(text) < 20 and int(index) < int(count)):
+            raise ArgumentError(f"--shard is {text!r}; write I/N, with I from 0 to N - 1")
+        return Shard(int(index), int(count))
+
+    @staticmethod
+    def from_environment() -> "Shard":
+        """The task of a Slurm array, split again among the ranks of torchrun."""
+        index, count, local_rank = 0, 1, None
+        if "SLURM_ARRAY_TASK_ID" in os.environ:
+            task, count = _variable("SLURM_ARRAY_TASK_ID"), _variable("SLURM_ARRAY_TASK_COUNT")
+            first, step = _variable("SLURM_ARRAY_TASK_MIN", 0), _variable("SLURM_ARRAY_TASK_STEP", 1) or 1
+            last = first + (count - 1) * step
+            if _variable("SLURM_ARRAY_TASK_MAX", last) != last:
+                raise ArgumentError("this Slurm array's task numbers are not evenly spaced; pass --shard=I/N")
+            index = (task - first) // step
+        if {"RANK", "WORLD_SIZE", "LOCAL_RANK"} <= os.environ.keys():
+            ranks, local_rank = _variable("WORLD_SIZE"), _variable("LOCAL_RANK")
+            index, count = index * ranks + _variable("RANK"), count * ranks
+        if not 0 <= index < count:
+            raise ArgumentError(f"the environment makes this shard {index} of {count}; pass --shard=I/N")
+        return Shard(index, count, count > 1, local_rank)
+
+    @property
+    def suffix(self) -> str:
+        """Keeps apart the files of shards that were started with one command line."""
+        return f".shard{self.index}" if self.automatic else ""
+
+
+def _variable(name: str, default: int | None = None) -> int:
+    text = os.environ.get(name, str(default))
+    if not text.isdecimal():
+        raise ArgumentError(f"{name} is {text}, so the shard is unknown; pass --shard=I/N")
+    return int(text)

@@ -1,0 +1,230 @@
+"""Runs jobs in one worker process per device, so that a kernel that takes its process down costs only its own row."""
+
+import multiprocessing
+import signal
+from collections import deque
+from collections.abc import Collection, Hashable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from multiprocessing.connection import Connection, wait
+from pathlib import Path
+from typing import Any
+
+from opforge.errors import ArgumentError, ArgumentTypeError, DeviceError, OpforgeError, TooLargeError
+from opforge.generator import Target
+from opforge.manifest import loader
+from opforge.manifest.compilers import host_compiler
+from opforge.manifest.plugins import load_plugins
+from opforge.profiler.bench import Bench, Settings, call_of
+from opforge.profiler.results import Row
+from opforge.profiler.space import Job, select_configurations
+from opforge.profiler.workspace import traffic
+from opforge.runtime.device import open_device
+from opforge.runtime.emulator import Emulator
+
+DEFAULT = "default"
+"""The --configs pattern for the configuration that a call from Python runs when nothing is tuned."""
+
+
+@dataclass(frozen=True)
+class Candidates:
+    """What is measured on each job."""
+
+    providers: Sequence[str] = ("opforge",)
+    configurations: Sequence[str] = ()
+    caches: Sequence[str] = ("cold",)
+    pdl: Sequence[bool] = ()
+    tags: dict[str, str] = field(default_factory=dict)
+
+    def rows(self, job: Job, target: Target) -> list[Row]:
+        operation = job.operation
+        blank = Row(
+            job.problem, "opforge", operation.kind, operation.name, job.arguments, "", "", False, tags=self.tags
+        )
+        patterns = [pattern for pattern in self.configurations if pattern != DEFAULT]
+        names = (
+            list(map(str, select_configurations(operation, patterns))) if patterns or not self.configurations else []
+        )
+        if DEFAULT in self.configurations:
+            names.append(_default_name(blank, target))
+        ours = [(name, pdl) for name in dict.fromkeys(names) for pdl in self.pdl or [target.arch >= 90]]
+        return [
+            replace(blank, provider=provider, configuration=name, cache=cache, pdl=pdl)
+            for cache in self.caches
+            for provider in self.providers
+            for name, pdl in (ours if provider == "opforge" else [("", False)])
+        ]
+
+
+def _default_name(row: Row, target: Target) -> str:
+    try:
+        definition, call = call_of(row)
+        return str(definition.choose(definition.problem(**call), target).configuration)
+    except (ArgumentError, ArgumentTypeError):
+        return DEFAULT  # The worker reports the problem as invalid.
+
+
+class Worker:
+    def __init__(self, ordinal: int | None, settings: Settings, plugins: Sequence[Path]) -> None:
+        self.arguments = ordinal, settings, plugins
+        self.pending: deque[Row] = deque()
+        self.start()
+
+    def start(self) -> None:
+        context = multiprocessing.get_context("spawn")
+        self.connection, other_end = context.Pipe()
+        self.process = context.Process(target=_serve, args=(other_end, *self.arguments))
+        self.process.start()
+        other_end.close()
+
+    def await_ready(self) -> None:
+        try:
+            message = self.connection.recv()
+        except EOFError:
+            raise DeviceError("the profiler's worker process ended as it started") from None
+        if isinstance(message, Exception):
+            raise message
+        self.target, self.free_bytes = message
+
+    def submit(self, rows: Sequence[Row]) -> None:
+        self.pending = deque(rows)
+        with suppress(ConnectionError):  # receive() finds that it has died.
+            self.connection.send(rows)
+
+    def receive(self) -> Iterator[Row]:
+        try:
+            row, survived = self.connection.recv()
+        except (EOFError, ConnectionError):
+            self.process.join()
+            status = f"its process ended with status {self.process.exitcode}"
+            row, survived = (
+                replace(self.pending[0], device=self.target.name, disposition="failed", status=status),
+                False,
+            )
+        self.pending.popleft()
+        yield row
+        if not survived:
+            self.stop()
+            self.start()
+            self.await_ready()
+            if self.pending:
+                self.submit(list(self.pending))
+
+    def stop(self) -> None:
+        """An idle worker exits by itself, which lets a tool such as Nsight finish with it."""
+        self.connection.close()
+        self.process.join(0 if self.pending else 30)
+        self.process.kill()
+        self.process.join()
+
+
+def _serve(connection: Connection, ordinal: int | None, settings: Settings, plugins: Sequence[Path]) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    with suppress(EOFError, ConnectionError):
+        try:
+            load_plugins(plugins)
+            device = open_device(ordinal)
+            if device.is_host:
+                host_compiler()
+            bench = Bench(device, settings)
+        except OpforgeError as error:
+            connection.send(error)
+            return
+        connection.send((device.target, device.free_bytes()))
+        while True:
+            for row in _measure(bench, connection.recv()):
+                survived = row.disposition != "failed" or _context_is_alive(bench)
+                connection.send((row, survived))
+                if not survived:
+                    return
+
+
+def _measure(bench: Bench, rows: list[Row]) -> Iterator[Row]:
+    done = 0
+    try:
+        for row in bench.measure(rows):
+            done += 1
+            yield row
+    except Exception as error:  # Such as no memory, or a fault in a plugin's own code.
+        for row in rows[done:]:
+            yield replace(row, device=bench.device.target.name, disposition="failed", status=str(error) or repr(error))
+
+
+def _context_is_alive(bench: Bench) -> bool:
+    try:
+        bench.device.synchronize()
+    except DeviceError:
+        return False
+    return True
+
+
+class Sweep:
+    """A context manager that starts the workers, and refuses what cannot work before anything is launched."""
+
+    def __init__(
+        self,
+        jobs: Sequence[Job],
+        candidates: Candidates,
+        settings: Settings,
+        ordinals: Sequence[int | None],
+        plugins: Sequence[Path] = (),
+    ) -> None:
+        self.jobs, self.candidates = jobs, candidates
+        self.workers = [Worker(ordinal, settings, plugins) for ordinal in ordinals]
+        try:
+            for worker in self.workers:
+                worker.await_ready()
+                loader.uses_pdl(worker.target, any(candidates.pdl))
+            self.target = self.workers[0].target
+            self._refuse_too_large()
+        except BaseException:
+            self.__exit__()
+            raise
+
+    def __enter__(self) -> "Sweep":
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        for worker in self.workers:
+            worker.stop()
+
+    def row_count(self) -> int:
+        counts: dict[str, int] = {}
+        for job in self.jobs:
+            if job.operation.name not in counts:
+                counts[job.operation.name] = len(self.candidates.rows(job, self.target))
+        return sum(counts[job.operation.name] for job in self.jobs)
+
+    def run(self, done: Collection[Hashable] = ()) -> Iterator[tuple[Row, bool]]:
+        """Each row that is not yet done, and whether it is the last of its job."""
+        waiting = deque(self.jobs)
+        while True:
+            for worker in self.workers:
+                while waiting and not worker.pending:
+                    rows = [
+                        row for row in self.candidates.rows(waiting.popleft(), worker.target) if row.key not in done
+                    ]
+                    if rows:
+                        worker.submit(rows)
+            busy = {worker.connection: worker for worker in self.workers if worker.pending}
+            if not busy:
+                return
+            for connection in wait(busy):
+                worker = busy[connection]  # type: ignore[index]
+                for row in worker.receive():
+                    yield row, not worker.pending
+
+    def _refuse_too_large(self) -> None:
+        room = min(Emulator().free_bytes() // 2, *(worker.free_bytes for worker in self.workers))
+        for job in self.jobs:
+            row = Row(job.problem, "", job.operation.kind, job.operation.name, job.arguments, "", "", False)
+            try:
+                definition, call = call_of(row)
+                needed = sum(traffic(definition, definition.problem(**call)))
+            except (ArgumentError, ArgumentTypeError):
+                continue
+            if needed > room:
+                raise TooLargeError(
+                    f"{row.operation} at {row.problem_text} needs {needed / 1e9:,.1f} GB; "
+                    f"there is memory for {room / 1e9:,.1f} GB"
+                )

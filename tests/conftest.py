@@ -1,0 +1,71 @@
+import os
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+from hypothesis import HealthCheck, settings
+
+from opforge.cli import main
+from opforge.runtime.device import open_device, why_no_gpu
+
+ROOT = Path(__file__).parent.parent
+
+settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and why_no_gpu():
+            item.add_marker(pytest.mark.skip(reason=f"needs a GPU: {why_no_gpu()}"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def isolated(tmp_path_factory):
+    """One cache for the whole run, and none of the user's settings."""
+    folder = tmp_path_factory.getbasetemp()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv(
+            "OPFORGE_CACHE_DIR", str((folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder) / "cache")
+        )
+        patch.setenv("OPFORGE_DEVICE", "host")
+        patch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
+        for name in ("OPFORGE_TUNING", "SLURM_ARRAY_TASK_ID", "RANK"):
+            patch.delenv(name, raising=False)
+        yield
+
+
+@pytest.fixture(params=["host", pytest.param("gpu", marks=pytest.mark.gpu)])
+def device(request, monkeypatch):
+    """Where NumPy arrays and commands run. On a GPU, arrays keep their strides and alignment."""
+    if request.param == "gpu":
+        monkeypatch.delenv("OPFORGE_DEVICE")
+    return open_device(0 if request.param == "gpu" else None)
+
+
+@pytest.fixture
+def cli(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def run(command, status=0):
+        result = CliRunner().invoke(main, shlex.split(command), catch_exceptions=False)
+        assert result.exit_code == status, result.output
+        return result
+
+    return run
+
+
+@pytest.fixture
+def python(tmp_path):
+    """Runs an interpreter of its own, for what a fresh process sees."""
+
+    def run(*arguments, status=0, **environment):
+        command = [sys.executable, *map(str, arguments)]
+        done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path, env=os.environ | environment)
+        assert done.returncode == status, done.stdout + done.stderr
+        return done
+
+    return run

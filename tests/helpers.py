@@ -1,0 +1,50 @@
+import json
+from pathlib import Path
+
+import numpy as np
+
+import opforge
+from opforge.generator import element_type
+from opforge.manifest.operation import definition_of
+from opforge.profiler.results import HEADER, Row
+from opforge.profiler.verify import mismatches
+
+PLAIN = "reduce_add_linear_combination_"
+PLAIN_NAMES = [op.name for op in opforge.find(PLAIN) if definition_of(op).core]
+F32 = PLAIN + "f32_f32_f32"
+FAULTY = Path(__file__).parent / "plugins" / "faulty.py"
+
+
+def dtype(name):
+    return element_type(name).dtype
+
+
+def random(shape, name="f32", seed=0):
+    rng = np.random.default_rng(seed)
+    values = rng.uniform(-4, 4, shape)
+    return (values + 1j * rng.uniform(-4, 4, shape) if name.startswith("c") else values).astype(dtype(name))
+
+
+def assert_same_bits(got, expected):
+    expected = np.broadcast_to(np.asarray(expected, got.dtype), got.shape)
+    assert not mismatches(got, expected).any(), f"{got} != {expected}"
+
+
+def reference(op, **inputs):
+    return definition_of(op).reference(**inputs)["out"]
+
+
+def json_rows(path):
+    return [json.loads(line) for line in Path(path).read_text().splitlines()[1:]]
+
+
+def timed_row(microseconds, configuration="a", m=1, **changes):
+    fields = {"device": "GPU X", "disposition": "passed", "noise": 0.002, "bytes": 1000 * m, "bytes_written": 100 * m}
+    fields |= {"provider": "opforge", "operation": F32, "runtime_ms": microseconds / 1e3, "floor_ms": 0.001}
+    return Row(
+        1, kind="split_k", arguments={"m": m}, configuration=configuration, cache="cold", pdl=True, **fields | changes
+    )
+
+
+def write_rows(path, rows):
+    Path(path).write_text(HEADER + "".join(row.line() for row in rows))

@@ -1,0 +1,114 @@
+"""Look-up, and what a wrong call gets."""
+
+import numpy as np
+import pytest
+from helpers import F32, PLAIN, PLAIN_NAMES, dtype
+
+import opforge
+from opforge.generator import Family, element_type
+
+W = np.ones((2, 3, 8), np.float32)
+C = np.ones((3, 8), np.float32)
+READ_ONLY = np.broadcast_to(C, C.shape)
+BOTH = np.ones(32, np.float32)
+
+
+def test_the_public_names():
+    assert opforge.__all__ == ["Manifest", "OpforgeError", "find", "get", "split_k_reduce"]
+    assert all(getattr(opforge, name) for name in opforge.__all__)
+
+
+def test_there_are_twelve_plain_operations():
+    assert len(PLAIN_NAMES) == 12
+
+
+def test_an_unknown_name_offers_the_nearest():
+    with pytest.raises(KeyError, match=f"nearest: {F32}") as caught:
+        opforge.get(F32[:-1])
+    assert isinstance(caught.value, opforge.OpforgeError)
+
+
+def test_patterns_match_pieces_in_order_anywhere():
+    assert [op.name for op in opforge.find("combination_cf64, ADD*tion_s32")] == [
+        PLAIN + "cf64_cf64_cf64",
+        PLAIN + "s32_s32_s32",
+    ]
+    assert opforge.find("s32*reduce") == []
+
+
+@pytest.mark.parametrize("spelling", ["f16", np.float16, np.dtype("float16")])
+def test_type_spellings(spelling):
+    assert opforge.split_k_reduce(W, out_dtype=spelling).dtype == np.float16
+    assert element_type(dtype("e4m3")).name == "e4m3"
+
+
+@pytest.mark.parametrize(
+    ("keywords", "kind", "message"),
+    [
+        ({"workspace": W.astype(np.float64)}, TypeError, "workspace holds f64; this operation takes f32"),
+        ({"workspace": W.astype(np.uint8)}, TypeError, "workspace: uint8 is not a supported"),
+        ({"workspace": W.astype(">f4")}, TypeError, "workspace: >f4"),
+        ({"workspace": [[1.0]]}, TypeError, "workspace is of type list"),
+        ({"workspace": np.ma.masked_array(W)}, TypeError, "workspace is a masked array"),
+        ({"workspace": W[0, 0]}, ValueError, r"workspace has shape \(8,\)"),
+        ({"workspace": np.zeros(65, np.uint8)[1:].view(np.float32).reshape(2, 8)}, ValueError, "not aligned"),
+        ({"workspace": np.broadcast_to(W[0, 0, 0], (2, 2**23, 2**23))}, ValueError, "limit|no room"),
+        ({"workspace": np.broadcast_to(W[0, 0, 0], (2, 2**19, 2**19))}, ValueError, "no room"),
+        ({"out": C[:2]}, ValueError, r"out has shape \(2, 8\); it must be \(3, 8\)"),
+        ({"out": C.astype(np.float16)}, TypeError, "out holds f16"),
+        ({"out": READ_ONLY}, ValueError, "out is read-only"),
+        ({"out": np.lib.stride_tricks.as_strided(BOTH, (3, 8), (8, 4))}, ValueError, "its elements overlap"),
+        ({"out": W[1]}, ValueError, "out overlaps workspace"),
+        ({"out": BOTH[:24].reshape(3, 8), "source": BOTH[8:].reshape(3, 8), "beta": 1}, ValueError, "overlaps source"),
+        ({"out": C, "alpha": C[0, :1]}, ValueError, "out overlaps alpha"),
+        ({"beta": 0.5}, ValueError, "no source"),
+        ({"source": C.T}, ValueError, "source has shape"),
+        ({"alpha": "2"}, TypeError, "alpha is of type str"),
+        ({"alpha": 1j}, TypeError, "must be real"),
+        ({"alpha": 1e60}, ValueError, "that f32 can hold"),
+        ({"alpha": C}, ValueError, "one element"),
+        ({"axis": 3}, ValueError, "axes -3 to 2"),
+        ({"axis": 0.0}, TypeError, "pass an int"),
+        ({"config": "registers"}, ValueError, "nearest: registers"),
+        ({"workspace": W[:, :, :7], "config": "registers_t256_v4_r1_d4"}, ValueError, "loads 4 elements at once"),
+        ({"pdl": "yes"}, TypeError, "pdl is 'yes'"),
+        ({"stream": "main"}, TypeError, "stream is 'main'"),
+        ({"gamma": 1}, TypeError, "gamma"),
+    ],
+)
+def test_a_wrong_call_names_its_cause_and_writes_nothing(keywords, kind, message):
+    with pytest.raises(kind, match=message) as caught:
+        opforge.get(F32)(**{"workspace": W} | keywords)
+    assert isinstance(caught.value, opforge.OpforgeError)
+    assert (W == 1).all() and (C == 1).all() and (BOTH == 1).all()
+
+
+def test_overlap_is_refused_after_a_good_call_of_the_same_shapes():
+    opforge.get(F32)(W, out=C.copy())
+    with pytest.raises(ValueError, match="overlaps"):
+        opforge.get(F32)(W, out=W[0])
+
+
+def test_split_k_reduce_names_the_types_that_it_has():
+    with pytest.raises(TypeError, match="a workspace of f32 gives f16, f32, bf16"):
+        opforge.split_k_reduce(W, out_dtype="f64")
+    with pytest.raises(ValueError, match="s32 can hold"):
+        opforge.split_k_reduce(W.astype(np.int32), alpha=1.5)
+
+
+def test_a_taken_kind_is_refused():
+    with pytest.raises(ValueError, match="'split_k' is already taken"):
+        opforge.Manifest().register(Family("split_k", (), list))
+
+
+def test_importing_touches_nothing(python, tmp_path):
+    code = "import opforge, sys; opforge.find(); assert not {'torch', 'cuda.core', 'cuda.bindings'} & set(sys.modules)"
+    python("-c", code, OPFORGE_CACHE_DIR=str(tmp_path / "cache"))
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_with_no_gpu_there_is_one_warning(python):
+    code = "import opforge, numpy; [print(opforge.split_k_reduce(numpy.ones((2, n)))[0]) for n in (2, 4)]"
+    done = python("-W", "always", "-c", code, OPFORGE_DEVICE="", CUDA_VISIBLE_DEVICES="")
+    assert done.stdout.split() == ["2.0", "2.0"]
+    assert done.stderr.count("UserWarning") == 1 and "emulator" in done.stderr

@@ -1,0 +1,104 @@
+"""Sweeps that meet trouble, and sweeps that are shared out."""
+
+import os
+import resource
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+from helpers import F32, FAULTY, json_rows
+
+from opforge.profiler.space import Shard
+
+FLAGS = f"profile --kernels={F32} --configs=registers_t256_v4_r1_d4 --n=8 --partitions=3 --profiling-duration=1"
+COMMAND = [sys.executable, "-m", "opforge", *FLAGS.split(), "--json=r.jsonl"]
+
+
+def sizes(*paths):
+    return sorted(row["arguments"]["m"] for path in paths for row in json_rows(path))
+
+
+def test_bad_kernels_are_recorded_and_the_rest_run(device, python, tmp_path):
+    flags = "--kernels=faulty --json=r.jsonl --junit-output=r --save-workspace=incorrect"
+    python("-m", "opforge", "profile", f"--plugin={FAULTY}", *flags.split(), status=1)
+    rows = {row["configuration"]: row for row in json_rows(tmp_path / "r.jsonl")}
+    assert {name: (row["disposition"], bool(row["runtime_ms"])) for name, row in rows.items()} == {
+        "first": ("passed", True),
+        "crashes": ("failed", False),
+        "wrong": ("incorrect", False),
+        "unwritten": ("incorrect", False),
+        "overruns": ("incorrect", False),
+        "uncompilable": ("failed", False),
+        "last": ("passed", True),
+    }
+    assert "outside out" in rows["overruns"]["status"] and "no_such_function" in rows["uncompilable"]["status"]
+    suite = ElementTree.parse(tmp_path / "r.faulty.junit.xml").find("testsuite")
+    assert [suite.get(count) for count in ("tests", "failures", "errors")] == ["7", "3", "2"]
+    assert len(list(tmp_path.glob("*.npz"))) == 3
+
+
+def test_epsilon_admits_a_small_error(python):
+    flags = "--kernels=faulty --configs=wrong --epsilon=0.001"
+    assert "1 passed" in python("-m", "opforge", "profile", f"--plugin={FAULTY}", *flags.split()).stdout
+
+
+@pytest.mark.parametrize(("stop", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -signal.SIGKILL)])
+def test_a_stopped_sweep_resumes(cli, stop, status):
+    sweep = subprocess.Popen([*COMMAND, "--m=1:40", "--profiling-duration=200"], start_new_session=True)
+    while not Path("r.jsonl").exists() or Path("r.jsonl").read_text().count("\n") < 3:
+        assert sweep.poll() is None
+        time.sleep(0.05)
+    os.killpg(sweep.pid, stop)
+    assert sweep.wait() == status
+    kept = Path("r.jsonl").read_text()
+    assert kept.count("\n") < 40
+    cli(f"{FLAGS} --m=1:40 --json=r.jsonl --resume --output=run")
+    assert Path("r.jsonl").read_text().startswith(kept) and sizes("r.jsonl") == list(range(1, 41))
+    assert len(Path("run.split_k.csv").read_text().splitlines()) == 41
+
+
+def test_a_full_disk_loses_only_the_row_in_hand(cli):
+    cli(f"{FLAGS} --m=1")
+    limit = 200_000  # Room for the emulator's library, which passes through a file.
+
+    def fill_up():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit))
+
+    tags = "--tags=padding:" + "x" * 60_000
+    done = subprocess.run([*COMMAND, "--m=1:5", tags], preexec_fn=fill_up, capture_output=True, text=True)
+    assert done.returncode == 1 and "r.jsonl" in done.stderr and "Traceback" not in done.stderr
+    assert sizes("r.jsonl") == [1, 2, 3]
+    cli(f"{FLAGS} --m=1:5 --json=r.jsonl --resume")
+    assert sizes("r.jsonl") == [1, 2, 3, 4, 5]
+
+
+def test_resume_drops_a_torn_row_and_leaves_a_foreign_file_alone(cli):
+    cli(f"{FLAGS} --m=1:3 --json=r.jsonl")
+    Path("r.jsonl").write_bytes(Path("r.jsonl").read_bytes()[:-30])
+    assert "torn row" in cli("report r.jsonl --output=r.html", 2).stderr
+    assert "2 from the earlier run" in cli(f"{FLAGS} --m=1:3 --json=r.jsonl --resume").stdout
+    assert sizes("r.jsonl") == [1, 2, 3]
+    Path("notes.txt").write_text("mine")
+    assert "not an opforge result file" in cli(f"{FLAGS} --json=notes.txt --resume", 2).stderr
+    assert Path("notes.txt").read_text() == "mine"
+
+
+def test_shards_and_devices_cover_the_sweep_once(cli, monkeypatch):
+    cli(f"{FLAGS} --m=1:5 --shard=0/2 --json=a.jsonl --devices=host,host")
+    for name, value in {"RANK": "1", "WORLD_SIZE": "2", "LOCAL_RANK": "1"}.items():
+        monkeypatch.setenv(name, value)
+    cli(f"{FLAGS} --m=1:5 --json=a.jsonl")
+    assert (sizes("a.jsonl"), sizes("a.shard1.jsonl")) == ([1, 3, 5], [2, 4])
+
+
+def test_a_slurm_array_is_a_set_of_shards(monkeypatch):
+    for name, value in {"ID": 7, "COUNT": 4, "MIN": 3, "MAX": 9, "STEP": 2}.items():
+        monkeypatch.setenv(f"SLURM_ARRAY_TASK_{name}", str(value))
+    assert Shard.from_environment() == Shard(2, 4, automatic=True)
+    monkeypatch.setenv("SLURM_ARRAY_TASK_MAX", "20")
+    with pytest.raises(ValueError, match="not evenly spaced"):
+        Shard.from_environment()

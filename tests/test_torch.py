@@ -1,0 +1,127 @@
+"""torch tensors: on the emulator from the CPU, and with streams and graphs on a GPU."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from helpers import F32
+
+import opforge
+from opforge import split_k_reduce
+
+torch = pytest.importorskip("torch")
+gpu = pytest.mark.gpu
+
+
+@pytest.fixture
+def place(device):
+    return "cpu" if device.is_host else "cuda"
+
+
+@pytest.mark.parametrize("kind", [torch.bfloat16, torch.float16, torch.complex64, torch.int32])
+def test_the_result_is_a_tensor_beside_the_input(place, kind):
+    out = split_k_reduce(torch.ones(3, 5, 8, dtype=kind, device=place)[:, 1:, 1:])
+    assert (out.dtype, out.device.type, out.shape) == (kind, place, (4, 7)) and (out == 3).all()
+
+
+def test_a_torch_dtype_names_the_output(place):
+    assert split_k_reduce(torch.ones(2, 8, device=place), out_dtype=torch.bfloat16).dtype == torch.bfloat16
+
+
+def test_a_gradient_is_never_dropped_silently(place):
+    w = torch.ones(2, 8, device=place, requires_grad=True)
+    with torch.no_grad():
+        assert (split_k_reduce(w) == 2).all()
+    with pytest.raises(ValueError, match="workspace requires a gradient"):
+        split_k_reduce(w)
+
+
+def test_tensors_whose_memory_is_not_their_value_are_refused():
+    w = torch.ones(2, 8, dtype=torch.complex64)
+    split_k_reduce(w)
+    for tensor, cause in ((w.conj(), "resolve_conj"), (w.to_sparse(), "sparse"), (w.to("meta"), "meta")):
+        with pytest.raises(ValueError, match=cause):
+            split_k_reduce(tensor)
+
+
+@gpu
+def test_arrays_on_different_devices_are_refused():
+    with pytest.raises(ValueError, match="workspace is on GPU 0 and out on the host"):
+        split_k_reduce(torch.ones(2, 8, device="cuda"), out=np.empty(8, np.float32))
+
+
+@gpu
+@pytest.mark.parametrize("explicit", [False, True])
+def test_work_goes_on_the_current_or_given_stream_without_waiting(explicit):
+    w, stream = torch.zeros(4, 1024, device="cuda"), torch.cuda.Stream()
+    launch = opforge.get(F32).bind(w)
+    with torch.cuda.stream(stream):
+        split_k_reduce(w.fill_(0))
+        torch.cuda.synchronize()
+        torch.cuda._sleep(10**9)
+        w.fill_(1)
+        results = [] if explicit else [split_k_reduce(w), launch()]
+    results += [split_k_reduce(w, stream=s) for s in (stream, stream.cuda_stream)] if explicit else []
+    assert not stream.query()
+    stream.synchronize()
+    assert all((result == 4).all() for result in results)
+
+
+@gpu
+def test_a_graph_replays_with_new_data_even_if_it_held_the_first_call():
+    w, alpha = torch.ones(41, 3, 6, device="cuda", dtype=torch.float64), torch.ones(1, device="cuda").double()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = split_k_reduce(w, alpha=alpha)
+    w.fill_(2), alpha.fill_(3)
+    graph.replay()
+    assert (out == 246).all()
+
+
+@gpu
+def test_new_threads_with_their_own_streams():
+    op, inputs = opforge.Manifest().get(F32), [torch.full((3, 512), float(v), device="cuda") for v in range(8)]
+    outs, streams = torch.zeros(8, 200, 512, device="cuda"), [torch.cuda.Stream() for _ in inputs]
+    torch.cuda.synchronize()
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda v: [op(inputs[v], out=out, stream=streams[v]) for out in outs[v]], range(8)))
+    torch.cuda.synchronize()
+    assert all((outs[v] == 3 * v).all() for v in range(8))
+
+
+@gpu
+def test_another_current_context_is_left_as_it_was():
+    from cuda.bindings import driver
+
+    w, out = torch.ones(2, 8, device="cuda"), torch.zeros(8, device="cuda")
+    _, other = driver.cuCtxCreate(None, 0, driver.cuDeviceGet(0)[1])
+    try:
+        opforge.get(F32)(w, out=out, stream=0)
+        assert driver.cuCtxGetCurrent()[1] == other
+    finally:
+        driver.cuCtxDestroy(other)
+    assert (out == 2).all()
+
+
+@gpu
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_arrays_on_a_gpu_that_is_not_current():
+    w = torch.ones(2, 8, device="cuda:1")
+    assert (split_k_reduce(w) == 2).all() and torch.cuda.current_device() == 0
+    with pytest.raises(ValueError, match="on one device"):
+        split_k_reduce(w, out=torch.empty(8, device="cuda:0"))
+
+
+@gpu
+def test_more_than_2_to_the_32_bytes_and_elements():
+    for shape, config in (((3, 32768, 32768), None), ((1, 2**32 + 8), "registers_t256_v1_r4_d4")):
+        w = torch.empty(shape, dtype=torch.float16, device="cuda")
+        for k, value in enumerate((1, 2, 4) if shape[0] == 3 else (7,)):
+            w[k] = value
+        assert (split_k_reduce(w, config=config) == 7).all()
+
+
+@gpu
+def test_an_output_too_large_for_the_gpu():
+    with pytest.raises(ValueError, match="no room"):
+        split_k_reduce(torch.ones(1, device="cuda").expand(2, 2**19, 2**19))
