@@ -11,8 +11,9 @@ from opforge.errors import ArgumentError
 from opforge.generator import Definition, Plan, Problem, Tensor
 from opforge.manifest import loader
 from opforge.runtime import staging
-from opforge.runtime.arrays import READERS, Array
+from opforge.runtime.arrays import READERS
 from opforge.runtime.device import Device, Operand, host_is_forced, open_device, why_no_gpu
+from opforge.runtime.libraries.base import Array
 from opforge.runtime.overlap import overlaps_itself, share_memory
 
 
@@ -81,10 +82,14 @@ class Call:
 
         self.run = loader.launcher(device, definition, configuration, plan, self.operands, pdl)
         self.current_stream: Callable[[Any], int] = lambda ordinal: 0
-        self.unordered = []
+        self.unordered = {names.index(n): a.library for n, a in arrays.items() if not a.library.has_current_stream}
+        self.given_count = len(names)
+        if not lead.library.has_current_stream:
+            self.unordered |= dict.fromkeys(
+                range(len(names), len(self.operands) - len(arrays) + len(names)), lead.library
+            )
         if lead.ordinal is not None:
-            self.current_stream = lead.library.stream_getter(lead.ordinal)
-            self.unordered = [(names.index(n), a.library) for n, a in arrays.items() if not a.library.orders_itself]
+            self.current_stream = lead.library.stream_getter()
         elif not device.is_host:
             self.run = staging.through_gpu(device, self.run, self.operands)
 
@@ -101,23 +106,34 @@ class Call:
         if self.scratch:
             # Taken from the stream-ordered allocator on each launch, so that no two streams or graphs share it.
             scratch = self.library.empty(values[self.lead_index], self.scratch, stream)
-            READERS[type(scratch)](scratch, addresses := addresses.copy())
+            values, addresses = [*values, scratch], addresses.copy()
+            READERS[type(scratch)](scratch, addresses)
         if stream is None:
             stream = self.current_stream(self.ordinal)
-        for index, library in self.unordered:
-            library.make_wait(values[index], stream)
+        if self.unordered:
+            return self.result(self._run_in_order(values.copy(), addresses, stream))
         self.run(addresses, stream)
         return self.result(values)
 
+    def _run_in_order(self, values: list[Any], addresses: list[int], stream: int) -> list[Any]:
+        acquired = {index: library.acquire(values[index], stream) for index, library in self.unordered.items()}
+        self.run(addresses, stream)
+        for index, library in self.unordered.items():
+            values[index] = library.publish(acquired[index], values[index], stream, is_new=index >= self.given_count)
+        return values
+
+    def may_coincide(self, first: int, second: int) -> bool:
+        """Whether these two operands may be one and the same array."""
+        (name, tensor, _), (other_name, other, _) = self.operands[first], self.operands[second]
+        return frozenset((name, other_name)) in self.in_place and tensor == other
+
     def _refuse_overlap(self, first: int, second: int, addresses: list[int]) -> None:
         (name, tensor, _), (other_name, other, _) = self.operands[first], self.operands[second]
-        if frozenset((name, other_name)) in self.in_place:
-            if addresses[first] == addresses[second] and tensor == other:
-                return
-            remedy = "they must be the very same array, or apart"
-        else:
-            remedy = f"give {name} memory of its own"
+        if addresses[first] == addresses[second] and self.may_coincide(first, second):
+            return
         if share_memory(tensor, addresses[first], other, addresses[second]):
+            in_place = frozenset((name, other_name)) in self.in_place
+            remedy = "they must be the very same array, or apart" if in_place else f"give {name} memory of its own"
             raise ArgumentError(f"{name} overlaps {other_name}; {remedy}")
 
 

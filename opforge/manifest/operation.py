@@ -9,9 +9,11 @@ from opforge.errors import ArgumentTypeError, UnsupportedError, unknown_name
 from opforge.generator import Definition, render
 from opforge.manifest import tuning
 from opforge.manifest.call import Call, device_for
+from opforge.manifest.shortcut import Shortcut, make_shortcut
 from opforge.runtime.arrays import READERS, describe, stream_handle
 
 _MOST_CALLS = 1024
+_MOST_SHORTCUTS_PER_SHAPE = 4
 
 
 class Operation:
@@ -23,20 +25,32 @@ class Operation:
         self.configurations = tuple(definition.configurations)
         self._definition = definition
         self._calls: dict[Hashable, Call] = {}
+        self._shortcuts: dict[Hashable, tuple[Shortcut, ...]] = {}
 
     def __repr__(self) -> str:
         return f"<opforge operation {self.name}>"
 
     def __call__(self, *args: Any, stream: Any = None, **keywords: Any) -> Any:
-        call, values, addresses = self._look_up(args, keywords)
         if stream is not None:
             stream = stream_handle(stream)
+        try:
+            shortcuts = self._shortcuts[args[0].shape]
+        except Exception:  # Whatever is wrong with the argument, the full path will say.
+            shortcuts = ()
+        for shortcut in shortcuts:
+            if (result := shortcut(args, keywords, stream)) is not None:
+                return result
+        call, values, addresses = self._look_up(args, keywords)
         call.allocate(values, addresses, stream)
         return call.launch(values, addresses, stream)
 
     def bind(self, *args: Any, stream: Any = None, **keywords: Any) -> Callable[[], Any]:
         """Checks, compiles and allocates now. The result launches on these arrays, and returns what a call would."""
         call, values, addresses = self._look_up(args, keywords)
+        if call.missing and not call.library.has_current_stream:
+            raise ArgumentTypeError(
+                "bind would write one output again and again, which these arrays do not allow; call instead"
+            )
         handle = None if stream is None else stream_handle(stream)
         call.allocate(values, addresses, handle)
         return lambda _alive=stream: call.launch(values, addresses, handle)  # type: ignore[misc]
@@ -62,7 +76,11 @@ class Operation:
         if call is None:
             if len(self._calls) >= _MOST_CALLS:
                 self._calls.clear()
+                self._shortcuts.clear()
             call = self._calls[key] = self._prepare(args, keywords)
+            if args and (shortcut := make_shortcut(call, args, keywords)):
+                earlier = self._shortcuts.get(args[0].shape, ())
+                self._shortcuts[args[0].shape] = (shortcut, *earlier)[:_MOST_SHORTCUTS_PER_SHAPE]
         return call, values, addresses
 
     def _prepare(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> Call:

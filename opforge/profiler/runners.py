@@ -11,7 +11,6 @@ from opforge.errors import MissingToolError, UnsupportedError
 from opforge.generator import Definition, Tensor
 from opforge.manifest import loader
 from opforge.profiler.workspace import Workspace
-from opforge.runtime.arrays import cupy_stream
 from opforge.runtime.device import Operand, view
 
 _MODULES = {
@@ -68,6 +67,8 @@ def library_runner(workspace: Workspace, provider: str, function: Callable[..., 
 
     def on_stream(stream: int) -> AbstractContextManager[Any]:
         if provider == "cupy":
+            from opforge.runtime.libraries.for_cupy import cupy_stream
+
             return cupy_stream(stream)
         return nullcontext() if on_host else library.cuda.stream(library.cuda.ExternalStream(stream))
 

@@ -147,6 +147,9 @@ class Gpu(Device):
         with self.current():
             checked(driver.cuStreamSynchronize(stream))
 
+    def record(self, stream: int) -> "Event":
+        return Event(self, stream)
+
     @contextmanager
     def graph(self, stream: int, enqueue: Callable[[], object]) -> Iterator[Callable[[], None]]:
         """Captures what `enqueue` puts on `stream`, and gives the function that replays it there."""
@@ -163,6 +166,26 @@ class Gpu(Device):
             finally:
                 driver.cuGraphExecDestroy(executable)
                 driver.cuGraphDestroy(graph)
+
+
+class Event:
+    """The point that a stream has been filled to."""
+
+    def __init__(self, gpu: Gpu, stream: int) -> None:
+        flags = driver.CUevent_flags.CU_EVENT_BLOCKING_SYNC | driver.CUevent_flags.CU_EVENT_DISABLE_TIMING
+        self.gpu = gpu
+        with gpu.current():
+            self.handle = checked(driver.cuEventCreate(flags))
+            weakref.finalize(self, driver.cuEventDestroy, self.handle).atexit = False
+            checked(driver.cuEventRecord(self.handle, stream))
+
+    def hold_back(self, stream: int) -> None:
+        with self.gpu.current():
+            checked(driver.cuStreamWaitEvent(stream, self.handle, 0))
+
+    def wait(self) -> None:
+        with self.gpu.current():
+            checked(driver.cuEventSynchronize(self.handle))
 
 
 def _launch_config(launch: Launch, pdl: bool) -> Any:
