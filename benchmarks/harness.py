@@ -78,36 +78,37 @@ def host_microseconds(*calls: Callable[[], Any]) -> list[float]:
     return [sorted(taken)[20] for taken in samples]
 
 
+def extra_device_bytes(call: Callable[[], Any]) -> int:
+    """What a call takes from torch's allocator and from the driver, beyond the tensor that it returns."""
+    import torch
+
+    call()
+    torch.cuda.reset_peak_memory_stats()
+    free, held = open_device(0).free_bytes(), torch.cuda.memory_allocated()
+    returned = call().nbytes
+    return torch.cuda.max_memory_allocated() - held - returned + free - open_device(0).free_bytes()
+
+
 def fill_torch_compile_cache(rows: Iterable[Row]) -> None:
-    """Compiles and tunes in parallel processes, which take turns on the GPU so that the tuner's timings stay true."""
+    """Compiles Triton kernels in parallel. Their tuning is dropped, to be done again with the GPU to itself."""
     wanted = [row for row in rows if row.provider == "torch_compile"]
-    context = multiprocessing.get_context("spawn")
-    with context.Pool(max(1, min(core_count() - 2, len(wanted))), _take_turns, [context.RLock()]) as pool:
+    if not wanted:
+        return
+    with multiprocessing.get_context("spawn").Pool(max(1, min(core_count() - 2, len(wanted))), _forget_tuning) as pool:
         pool.map(_compile, wanted, chunksize=1)
 
 
-def _take_turns(lock: Any) -> None:
-    global _gpu_lock
-    _gpu_lock, os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = lock, "1"
-    from torch._inductor.runtime.benchmarking import benchmarker
+def _forget_tuning() -> None:
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
+    from torch._inductor.runtime.autotune_cache import AutotuneCache
 
-    unlocked = benchmarker.benchmark_gpu
-
-    def locked(*arguments: Any, **keywords: Any) -> Any:
-        with lock:
-            return unlocked(*arguments, **keywords)
-
-    benchmarker.benchmark_gpu = locked
-
-
-_gpu_lock: Any = None
+    AutotuneCache.save = lambda *arguments, **keywords: None
 
 
 def _compile(row: Row) -> None:
     import torch
 
     definition, call = call_of(row)
-    with _gpu_lock:
-        workspace = Workspace(open_device(0), definition, call)
+    workspace = Workspace(open_device(0), definition, call)
     library_runner(workspace, row.provider, definition.peer(row.provider))([0], torch.cuda.Stream().cuda_stream)
     torch.cuda.synchronize()

@@ -93,12 +93,7 @@ def costs() -> None:
     )
 
     w = torch.randn(8, 4096, 4096, device="cuda")
-    out = op(w)
-    del out
-    torch.cuda.reset_peak_memory_stats()
-    free, held = gpu.free_bytes(), torch.cuda.memory_allocated()
-    out = op(w)
-    extra = torch.cuda.max_memory_allocated() - held - out.nbytes + free - gpu.free_bytes()
+    extra = harness.extra_device_bytes(lambda: op(w))
     target("no device memory beyond the output", f"{extra} bytes", extra == 0)
 
     with tempfile.TemporaryDirectory() as folder:

@@ -34,6 +34,10 @@ class TooLargeError(ArgumentError, MemoryError):
 class CompileError(OpforgeError, RuntimeError):
     """Source that does not compile."""
 
+    def __init__(self, summary: str, log: str = "") -> None:
+        super().__init__(f"{summary}:\n{log}" if log else summary)
+        self.log = log
+
 
 class MissingToolError(OpforgeError, RuntimeError):
     """No driver, compiler or optional package."""

@@ -1,16 +1,22 @@
 """The public functions: look-up by name, and one plain function per family."""
 
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-from opforge.errors import ArgumentTypeError
+import numpy as np
+
+from opforge.errors import ArgumentError, ArgumentTypeError, CompileError
 from opforge.families import split_k
-from opforge.generator import element_type
+from opforge.families.activations import ACTIVATIONS, user_activation
+from opforge.generator import element_type, render
+from opforge.manifest.compilers import compile_for_gpu
+from opforge.manifest.dynamo import run_while_tracing
 from opforge.manifest.operation import Operation
 from opforge.manifest.registry import MANIFEST, Manifest
 from opforge.runtime.arrays import describe
 
-__all__ = ["Manifest", "find", "get", "split_k_reduce"]
+__all__ = ["Manifest", "find", "get", "register_activation", "split_k_reduce"]
 
 
 def get(name: str) -> Operation:
@@ -23,28 +29,40 @@ def find(patterns: str = "*") -> list[Operation]:
     return MANIFEST.find(patterns)
 
 
-def split_k_reduce(workspace: Any, *, out_dtype: Any = None, **keywords: Any) -> Any:
-    """alpha * workspace.sum(axis) + beta * source, added in index order; 16-bit input is summed in f32.
+def register_activation(name: str, *, cuda: str, reference: Callable[[np.ndarray], np.ndarray]) -> None:
+    """Adds an activation to every family that has them: a CUDA expression of `x`, and its NumPy twin."""
+    activation = user_activation(name, cuda, reference)
+    try:
+        compile_for_gpu(render.expression_probe(activation.cuda), 90)
+    except CompileError as error:
+        raise ArgumentError(f"activation {name}: its expression does not compile:\n{error.log}") from None
+    ACTIVATIONS[name] = activation
+
+
+def split_k_reduce(workspace: Any, *, out_dtype: Any = None, activation: str | None = None, **keywords: Any) -> Any:
+    """activation(alpha * workspace.sum(axis) + beta * source + bias), added in index order; 16-bit input in f32.
 
     The output has `out_dtype`, else the type of `out`, else the workspace's. The other keywords are the operation's:
-    axis=0, source=None, alpha=1, beta=0, out=None, config=None, stream=None, pdl=None.
+    axis, source, alpha, beta, bias, weights, scale, amax, the activation's parameters, out, config, stream and pdl.
     """
     if out_dtype is None and keywords.get("out") is not None:
         out_dtype = _dtype("out", keywords["out"])
+    return MANIFEST.get(_split_k_name(_dtype("workspace", workspace), out_dtype, activation))(workspace, **keywords)
+
+
+@run_while_tracing
+def _split_k_name(*choices: Any) -> str:
     try:
-        operation = _split_k_operation(_dtype("workspace", workspace), out_dtype)
-    except TypeError:
-        element_type(out_dtype or "f32", "out_dtype")  # Names an out_dtype that the cache could not hash.
-        raise
-    return operation(workspace, **keywords)
+        return _choose_split_k(*choices)
+    except TypeError:  # Perhaps from the cache, on a value that it cannot hash.
+        return _choose_split_k.__wrapped__(*choices)
 
 
 @cache
-def _split_k_operation(workspace_dtype: Any, out_dtype: Any) -> Operation:
+def _choose_split_k(workspace_dtype: Any, out_dtype: Any, activation: Any) -> str:
     workspace = element_type(workspace_dtype, "workspace")
-    return get(
-        split_k.operation_name(workspace, workspace if out_dtype is None else element_type(out_dtype, "out_dtype"))
-    )
+    output = workspace if out_dtype is None else element_type(out_dtype, "out_dtype")
+    return split_k.operation_name(workspace, output, activation)
 
 
 def _dtype(name: str, array: Any) -> Any:

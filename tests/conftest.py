@@ -13,6 +13,7 @@ from opforge.runtime.device import open_device, why_no_gpu
 
 ROOT = Path(__file__).parent.parent
 
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")
 

@@ -1,6 +1,7 @@
 """Bugs planted in the real template, which the emulator must catch."""
 
 import copy
+import re
 
 import pytest
 from helpers import F32
@@ -22,6 +23,8 @@ RACE = """__shared__ volatile float seen;
 
 def planted(tmp_path, configuration, old, new):
     op, text = opforge.get(F32), (TEMPLATES / "split_k.cu.j2").read_text()
+    text = text.replace('" ~ config.path ~ "', configuration.split("_")[0])
+    text = re.sub(r'{% include "(.*)" %}', lambda found: (TEMPLATES / found[1]).read_text(), text)
     assert old in text
     definition = copy.copy(definition_of(op))
     definition.template = tmp_path / "planted.cu.j2"
@@ -38,7 +41,7 @@ def planted(tmp_path, configuration, old, new):
         (STAGED, "__syncthreads();", "if (sums) __syncthreads();\n else __syncthreads();", "divergent barrier"),
         (REGISTERS, "partition = p.workspace;", "partition = p.workspace + 1;", "misaligned read of 16 bytes"),
         (REGISTERS, "k < count &&", "k <= count &&", "out-of-bounds read"),
-        (REGISTERS, "p.out + at.out,", "p.out + at.out + N,", "out-of-bounds write"),
+        (REGISTERS, "(p.out + at.out,", "(p.out + at.out + N,", "out-of-bounds write"),
         (STAGED, "wait_for_copies<kStages - 2>", "wait_for_copies<kStages - 1>", "unwritten shared memory"),
         (STAGED, "stage % kStages", "stage % (kStages - 1)", "unwritten shared memory"),
         (STAGED, "stage % kStages", "stage", "past the end of shared memory"),

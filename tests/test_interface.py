@@ -14,7 +14,7 @@ BOTH = np.ones(32, np.float32)
 
 
 def test_the_public_names():
-    assert opforge.__all__ == ["Manifest", "OpforgeError", "find", "get", "split_k_reduce"]
+    assert opforge.__all__ == ["Manifest", "OpforgeError", "find", "get", "register_activation", "split_k_reduce"]
     assert all(getattr(opforge, name) for name in opforge.__all__)
 
 
@@ -90,7 +90,7 @@ def test_overlap_is_refused_after_a_good_call_of_the_same_shapes():
 
 
 def test_split_k_reduce_names_the_types_that_it_has():
-    with pytest.raises(TypeError, match="a workspace of f32 gives f16, f32, bf16"):
+    with pytest.raises(TypeError, match="a workspace of f32 gives f16, f32, bf16, e4m3"):
         opforge.split_k_reduce(W, out_dtype="f64")
     with pytest.raises(ValueError, match="s32 can hold"):
         opforge.split_k_reduce(W.astype(np.int32), alpha=1.5)

@@ -21,7 +21,7 @@ def test_csv_has_cutlass_profilers_columns_then_ours(device, cli):
     assert output.count("host emulator") == device.is_host
     rows = csv_rows("run.split_k.csv")
     assert ",".join(rows[0]) == (
-        "commit,Problem,Provider,OperationKind,Operation,Disposition,Status,m,n,partitions,alpha,beta,"
+        "commit,Problem,Provider,OperationKind,Operation,Disposition,Status,m,n,partitions,alpha,beta,bias,weights,"
         "Bytes,Flops,Flops/Byte,Runtime,GB/s,GFLOPs,Configuration,Device,Cache,Noise,PercentOfFloor,PDL"
     )
     assert [(r["Problem"], r["Cache"], r["Disposition"]) for r in rows] == [

@@ -36,6 +36,26 @@ def test_a_gradient_is_never_dropped_silently(place):
         split_k_reduce(w)
 
 
+def test_a_tangent_is_never_dropped_silently(place):
+    w = torch.ones(2, 8, device=place)
+    split_k_reduce(w)
+    with torch.autograd.forward_ad.dual_level(), pytest.raises(ValueError, match="requires a gradient"):
+        split_k_reduce(torch.autograd.forward_ad.make_dual(w, w))
+
+
+def test_a_repeated_call_notices_every_change(place):
+    op, memory = opforge.Manifest().get(F32), torch.arange(200.0, device=place)
+    w, out = memory[:32].view(2, 4, 4), torch.empty(4, 4, device=place)
+    negated = memory[:64].view(torch.complex64).view(2, 4, 4)
+    for changed in (w, w, memory[1:33].view(2, 4, 4), w.transpose(1, 2), negated.imag, w):
+        for alpha in (1, 1, 2):
+            assert torch.equal(op(changed, out=out, alpha=alpha), alpha * changed.sum(0))
+    wrong = [(w, w[1]), (w.double(), out), (w, out[:3]), (negated.conj().imag, out), (w.clone().requires_grad_(), out)]
+    for workspace, destination in wrong:
+        with pytest.raises(opforge.OpforgeError):
+            op(workspace, out=destination, alpha=2)
+
+
 def test_tensors_whose_memory_is_not_their_value_are_refused():
     w = torch.ones(2, 8, dtype=torch.complex64)
     split_k_reduce(w)

@@ -65,7 +65,7 @@ def show_command(name: str, config: str | None, source: bool, layout: Path | Non
     click.echo(
         "\n".join(aligned([("configuration", f"registers (sm_{target.arch})", "shared bytes", ""), *lines], "<>><"))
     )
-    problem_text = " ".join(f"{argument}={value}" for argument, value in job.arguments.items())
+    problem_text = " ".join(f"{argument}={value}" for argument, value in job.arguments.items() if value != "none")
     click.echo(f"\nAt {problem_text} on {target.name}, {choice.configuration} would run.\nWhy: {choice.reason}.")
 
 

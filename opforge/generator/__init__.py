@@ -1,5 +1,6 @@
 """What a family is written against: element types, tensors, the tiler, kernel parameters and the contract."""
 
+from opforge.errors import ArgumentError, ArgumentTypeError
 from opforge.generator.contract import Choice, Definition, Entry, Family, Flag, Launch, Plan, Problem, Target
 from opforge.generator.elements import element_type
 from opforge.generator.parameters import Field, Parameters
@@ -7,6 +8,8 @@ from opforge.generator.tensor import Tensor, expect_tensor
 from opforge.generator.tiler import TVTiler
 
 __all__ = [
+    "ArgumentError",
+    "ArgumentTypeError",
     "Choice",
     "Definition",
     "Entry",

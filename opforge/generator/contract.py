@@ -100,12 +100,16 @@ class Definition(ABC):
     configurations: Sequence[Any]
     """Hashable objects; `str()` of each is its lasting name."""
     outputs: Sequence[str] = ("out",)
-    """The keywords of the arrays that are written."""
+    """The keywords of the arrays that are written and returned."""
+    updated: Sequence[str] = ()
+    """The keywords of the arrays that are read, then written, and not returned."""
     in_place: Sequence[tuple[str, str]] = ()
     """(input, output) pairs that may be one and the same array."""
     core: bool = True
     """Whether commands take this operation when they are given no --kernels."""
     include_folders: Sequence[str] = ()
+    lets_compiler_fuse: bool = False
+    """Whether the compiler may turn a * b + c into an fma, which it might do in one configuration and not another."""
     bit_exact: bool = True
     """For a peer's kernel: whether it is held to the same reference as the operation's own."""
 
@@ -145,7 +149,9 @@ class Definition(ABC):
     reference: Callable[..., Mapping[str, np.ndarray]]
     """A method that takes the call's inputs, as NumPy arrays and numbers, and gives each output by keyword."""
 
-    def tolerance(self, inputs: Mapping[str, Any], *, peer: bool) -> Mapping[str, np.ndarray | float]:
+    def tolerance(
+        self, inputs: Mapping[str, Any], expected: Mapping[str, np.ndarray], *, peer: bool
+    ) -> Mapping[str, np.ndarray | float]:
         """Per output, the error allowed on top of one step of its type. An output left out must match bit for bit.
 
         A `peer` is another library, which may round and order its arithmetic differently.
@@ -158,6 +164,9 @@ class Definition(ABC):
     @abstractmethod
     def check_calls(self) -> Iterable[Mapping[str, Any]]:
         """Small, awkward calls for `opforge check`. Every configuration must be able to run at least one."""
+
+    def writes(self, name: str) -> bool:
+        return name in self.outputs or name in self.updated
 
     def flops(self, problem: Any) -> int:
         return sum(tensor.size for name, tensor in problem.tensors.items() if name not in self.outputs)

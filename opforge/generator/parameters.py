@@ -37,10 +37,10 @@ class Field:
 
 
 class Parameters:
-    """The one struct that a kernel takes by value."""
+    """The one struct that a kernel takes by value. Its `traits` are compile-time booleans for the template."""
 
-    def __init__(self, name: str, fields: Iterable[Field]) -> None:
-        self.name = name
+    def __init__(self, name: str, fields: Iterable[Field], traits: Mapping[str, bool] | None = None) -> None:
+        self.name, self.traits = name, traits or {}
         self.fields = tuple(fields)
         self.offsets: dict[str, int] = {}
         end = 0
@@ -50,7 +50,8 @@ class Parameters:
         self.size = _round_up(end, max(field.dtype.itemsize for field in self.fields))
 
     def declaration(self) -> str:
-        members = [f"  {f.c_type} {f.name}{f'[{f.length}]' if f.length else ''};\n" for f in self.fields]
+        members = [f"  static constexpr bool {name} = {str(value).lower()};\n" for name, value in self.traits.items()]
+        members += [f"  {f.c_type} {f.name}{f'[{f.length}]' if f.length else ''};\n" for f in self.fields]
         return (
             f"struct {self.name} {{\n{''.join(members)}}};\n"
             f'static_assert(sizeof({self.name}) == {self.size}, "the host packs this many bytes");'

@@ -22,6 +22,7 @@ class Kernel:
     source: str
     symbol: str
     include_folders: tuple[str, ...] = ()
+    lets_compiler_fuse: bool = False
 
     @property
     def selection(self) -> str:
@@ -57,7 +58,13 @@ def source_hash(definition: Definition, configuration: Any) -> str:
 
 def kernel(definition: Definition, configuration: Any, entry: Entry) -> Kernel:
     symbol = f"{stem(definition, configuration)}_{entry.name}"
-    return Kernel(render(definition, configuration), symbol, tuple(definition.include_folders))
+    return Kernel(
+        render(definition, configuration), symbol, tuple(definition.include_folders), definition.lets_compiler_fuse
+    )
+
+
+def expression_probe(expression: str) -> Kernel:
+    return Kernel(_template("common/expression.cu.j2").render(expression=expression), "probe")
 
 
 def kernels(definition: Definition, configuration: Any) -> list[Kernel]:

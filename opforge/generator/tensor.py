@@ -1,6 +1,6 @@
 """What a family knows of an array: its type and layout, never its data or address."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from math import prod
 from typing import Any, NamedTuple
@@ -68,7 +68,7 @@ class Mode(NamedTuple):
     strides: dict[str, int]
 
 
-def coalesce(shape: Sequence[int], strides: dict[str, Sequence[int]]) -> list[Mode]:
+def coalesce(shape: Sequence[int], strides: Mapping[str, Sequence[int]]) -> list[Mode]:
     """The fewest loops that visit `shape`, innermost first, in the memory order of the first tensor."""
     modes = [
         Mode(extent, {name: along[axis] for name, along in strides.items()})

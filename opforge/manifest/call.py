@@ -61,7 +61,7 @@ class Call:
     ) -> None:
         missing = [name for name in problem.tensors if name not in arrays]
         tensors = {name: array.tensor for name, array in arrays.items()} | {n: problem.tensors[n] for n in missing}
-        self.operands = [Operand(name, tensor, name in definition.outputs) for name, tensor in tensors.items()]
+        self.operands = [Operand(name, tensor, definition.writes(name)) for name, tensor in tensors.items()]
         for name, tensor, written in self.operands[: len(arrays)]:
             if written and not arrays[name].writable:
                 raise ArgumentError(f"{name} is read-only; pass a writable array, or leave it out")
@@ -151,10 +151,10 @@ def _result_getter(definition: Definition, names: Sequence[str]) -> Callable[[li
     last = {name: index for index, name in enumerate(names)}
     if len(definition.outputs) == 1:
         return itemgetter(last[definition.outputs[0]])
-    result_type = _result_type(tuple(definition.outputs))
-    return lambda values: result_type(*(values[last[name]] if name in last else None for name in definition.outputs))
+    named = result_type(tuple(definition.outputs))
+    return lambda values: named(*(values[last[name]] if name in last else None for name in definition.outputs))
 
 
 @cache
-def _result_type(outputs: tuple[str, ...]) -> Any:
+def result_type(outputs: tuple[str, ...]) -> Any:
     return namedtuple("Result", outputs)

@@ -52,6 +52,7 @@ def compile_for_gpu(kernel: Kernel, arch: int) -> Cubin:
             std="c++17",
             include_path=[*kernel.include_folders, _headers("cudart")],
             device_as_default_execution_space=True,
+            fma=kernel.lets_compiler_fuse,
             ptxas_options=["-v"],
             no_cache=True,  # A hit in the driver's own cache would leave the ptxas report out.
         )
@@ -59,13 +60,13 @@ def compile_for_gpu(kernel: Kernel, arch: int) -> Cubin:
         try:
             code = Program(source, "c++", options).compile("cubin", logs=log).code
         except Exception as error:  # cuda.core does not export its error class.
-            raise CompileError(f"{kernel.symbol} does not compile for sm_{arch}:\n{_errors(str(error))}") from None
+            raise CompileError(f"{kernel.symbol} does not compile for sm_{arch}", _errors(str(error))) from None
         return log.getvalue().replace("\0", "").encode() + b"\0" + bytes(code)
 
     source = f"{kernel.selection}#line 1\n{kernel.source}"
-    report, _, code = cached(f"nvrtc {nvrtc_version()} {arch} {kernel.include_folders}\n{source}", build).partition(
-        b"\0"
-    )
+    report, _, code = cached(
+        f"nvrtc {nvrtc_version()} {arch} {kernel.include_folders} {kernel.lets_compiler_fuse}\n{source}", build
+    ).partition(b"\0")
     return Cubin(code, report.decode())
 
 
@@ -97,7 +98,7 @@ def compile_for_host(kernels: Sequence[Kernel]) -> bytes:
             command = [*compiler, *_HOST_FLAGS.split(), f"-I{_headers('cudart')}", str(path), "-o", str(library)]
             done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
             if done.returncode:
-                raise CompileError(f"{kernels[0].symbol} does not compile for the emulator:\n{_errors(done.stderr)}")
+                raise CompileError(f"{kernels[0].symbol} does not compile for the emulator", _errors(done.stderr))
             return library.read_bytes()
 
     return cached(f"{compiler} {_HOST_FLAGS} {platform.platform()} {_headers('cudart')}\n{source}", build)

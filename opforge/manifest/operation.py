@@ -8,12 +8,22 @@ from typing import Any
 from opforge.errors import ArgumentTypeError, UnsupportedError, unknown_name
 from opforge.generator import Definition, render
 from opforge.manifest import tuning
-from opforge.manifest.call import Call, device_for
+from opforge.manifest.call import Call, device_for, result_type
+from opforge.manifest.dynamo import traced_as
 from opforge.manifest.shortcut import Shortcut, make_shortcut
 from opforge.runtime.arrays import READERS, describe, stream_handle
 
 _MOST_CALLS = 1024
 _MOST_SHORTCUTS_PER_SHAPE = 4
+
+OPERATIONS: dict[str, "Operation"] = {}
+"""One for each definition, by a key that a compiled graph can hold."""
+
+
+def _traced_call(self: "Operation", *args: Any, **keywords: Any) -> Any:
+    from opforge.manifest import tracing
+
+    return tracing.call(self._key, args, keywords)
 
 
 class Operation:
@@ -24,12 +34,17 @@ class Operation:
         self.kind = kind
         self.configurations = tuple(definition.configurations)
         self._definition = definition
+        self._key = self.name
+        while OPERATIONS.setdefault(self._key, self)._definition is not definition:
+            self._key += "'"  # Another manifest has an operation of its own by this name.
+        self._result_type = result_type(tuple(definition.outputs))
         self._calls: dict[Hashable, Call] = {}
         self._shortcuts: dict[Hashable, tuple[Shortcut, ...]] = {}
 
     def __repr__(self) -> str:
         return f"<opforge operation {self.name}>"
 
+    @traced_as(_traced_call)
     def __call__(self, *args: Any, stream: Any = None, **keywords: Any) -> Any:
         if stream is not None:
             stream = stream_handle(stream)

@@ -2,10 +2,12 @@
 
 import re
 import threading
+from typing import Any
 
 from opforge.errors import ArgumentError, ArgumentTypeError, unknown_name
 from opforge.families import BUILT_IN
 from opforge.generator import Family
+from opforge.manifest.dynamo import run_while_tracing
 from opforge.manifest.operation import Operation
 from opforge.manifest.patterns import matches, split_patterns
 
@@ -35,11 +37,7 @@ class Manifest:
             self._families[family.kind] = family
 
     def get(self, name: str) -> Operation:
-        if not isinstance(name, str):
-            raise ArgumentTypeError(f"name is {name!r}; pass a string")
-        if name not in self._operations and name not in self._refresh():
-            raise unknown_name("operation", name, self._operations)
-        return self._operations[name]
+        return self._operations[_known(self, name)]
 
     def find(self, patterns: str = "*") -> list[Operation]:
         """The operations that match any of the comma-separated patterns."""
@@ -56,6 +54,15 @@ class Manifest:
                     if definition.name not in self._operations:
                         self._operations[definition.name] = Operation(family.kind, definition)
             return self._operations
+
+
+@run_while_tracing
+def _known(manifest: Manifest, name: Any) -> str:
+    if not isinstance(name, str):
+        raise ArgumentTypeError(f"name is {name!r}; pass a string")
+    if name not in manifest._operations and name not in manifest._refresh():
+        raise unknown_name("operation", name, manifest._operations)
+    return name
 
 
 MANIFEST = Manifest()

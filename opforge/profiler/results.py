@@ -71,7 +71,7 @@ class Row:
 
     @property
     def problem_text(self) -> str:
-        return " ".join(f"{name}={value}" for name, value in self.arguments.items())
+        return " ".join(f"{name}={value}" for name, value in self.arguments.items() if value != "none")
 
     @property
     def label(self) -> str:

@@ -67,15 +67,18 @@ class Workspace:
     ) -> None:
         self.device, self.definition, self.call, self.copies = device, definition, call, copies
         self.problem = definition.problem(**call)
-        self.operands = [Operand(n, tensor, n in definition.outputs) for n, tensor in self.problem.tensors.items()]
+        self.operands = [Operand(n, tensor, definition.writes(n)) for n, tensor in self.problem.tensors.items()]
         self.slots = {name: Slots(device, tensor, copies) for name, tensor, _ in self.operands}
         self.inputs = {name: value for name, value in call.items() if not isinstance(value, Tensor)}
         """The reference's arguments."""
-        for number, (name, tensor, written) in enumerate(self.operands):
+        self._spans: dict[str, np.ndarray] = {}
+        for number, (name, tensor, _) in enumerate(self.operands):
             slots = self.slots[name]
             slots.poison()
-            if not written:
-                span = np.empty((slots.high - slots.low) // tensor.element.size, tensor.element.dtype)
+            if name not in definition.outputs:
+                span = self._spans[name] = np.empty(
+                    (slots.high - slots.low) // tensor.element.size, tensor.element.dtype
+                )
                 (distribution or Distribution()).fill(span, (seed, number))
                 self.inputs[name] = view(tensor, span.ctypes.data - slots.low, span)
                 slots.upload(span)
@@ -91,19 +94,21 @@ class Workspace:
 
     @cached_property
     def own_tolerance(self) -> Mapping[str, np.ndarray | float]:
-        return self.definition.tolerance(self.inputs, peer=False)
+        return self.definition.tolerance(self.inputs, self.expected, peer=False)
 
     @cached_property
     def peer_tolerance(self) -> Mapping[str, np.ndarray | float]:
-        return self.definition.tolerance(self.inputs, peer=True)
+        return self.definition.tolerance(self.inputs, self.expected, peer=True)
 
     @property
     def outputs(self) -> dict[str, Slots]:
         return {name: self.slots[name] for name, _, written in self.operands if written}
 
     def reset_outputs(self) -> None:
-        for slots in self.outputs.values():
+        for name, slots in self.outputs.items():
             slots.poison()
+            if name in self._spans:
+                slots.upload(self._spans[name])
 
 
 def traffic(definition: Definition, problem: Problem) -> tuple[int, int]:

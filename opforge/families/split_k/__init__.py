@@ -1,6 +1,7 @@
-"""Split-K reduction: D = convert(alpha * sum_k W[k] + beta * C)."""
+"""Split-K reduction: D = convert(activation(alpha * sum_k W[k] + beta * C + bias))."""
 
-from opforge.families.split_k.definition import definitions, operation_name
+from opforge.families.split_k.definition import definitions
+from opforge.families.split_k.formula import operation_name
 from opforge.generator import Family, Flag
 
 __all__ = ["FAMILY", "operation_name"]
@@ -8,11 +9,18 @@ __all__ = ["FAMILY", "operation_name"]
 FAMILY = Family(
     kind="split_k",
     flags=(
-        Flag("m", "256", "Rows of the output."),
-        Flag("n", "256", "Columns of the output."),
+        Flag("m", "256", "Rows of the workspace."),
+        Flag("n", "256", "Columns of the workspace."),
         Flag("partitions", "16", "Slices to add up.", aliases=("split_k_slices",)),
         Flag("alpha", "1", "Factor on the sum.", complex),
         Flag("beta", "0", "Factor on the source.", complex),
+        Flag("bias", "none", "A bias of shape (n,) or (m, 1): none, n or m.", ("none", "n", "m")),
+        Flag(
+            "weights",
+            "none",
+            "Weights on a (partitions, m, n) or an (m, partitions, n) workspace: none, km or mk.",
+            ("none", "km", "mk"),
+        ),
     ),
     definitions=definitions,
 )

@@ -18,16 +18,16 @@ _BYTES_IN_FLIGHT_PER_THREAD = 256
 def choose(configurations: Sequence[Configuration], problem: SplitKProblem, target: Target) -> Choice:
     runnable = [c for c in configurations if c.vector <= problem.widest_load]
     size, partitions = problem.tensors["workspace"].element.size, problem.partitions
-    share = problem.elements * size / target.multiprocessors
-    """Bytes of one partition per multiprocessor."""
+    share = problem.elements * size / target.multiprocessors  # Bytes of one partition per multiprocessor.
     deepest = max(c.depth for c in runnable if isinstance(c, Registers))
-    if (partitions > deepest and share < 1024) or (
-        partitions > 32 and share < 128 and problem.widest_load * size == 16
-    ):
+    wide = problem.widest_load * size == 16
+    starved = share < (1280 if wide else 512) if partitions > deepest else partitions > 32 and share < 128 and wide
+    # Weights are not staged, so a staged kernel would wait for them batch by batch.
+    if starved and "weights" not in problem.tensors:
         return _staged([c for c in runnable if isinstance(c, Staged)], problem, share)
 
     depth = 2 ** max(2, (partitions - 1).bit_length())
-    depth = min(depth, deepest if share < 2048 else min(deepest, 32))
+    depth = min(depth, deepest if share < 1536 else min(deepest, 32))
     # Two warps per multiprocessor come before wide accesses.
     width = min(max(share / 64, 4), 16, _BYTES_IN_FLIGHT_PER_THREAD / depth) if depth > 4 else 16
     streaming = _streams(problem, target)

@@ -78,7 +78,7 @@ Configuration = Registers | Staged
 
 
 @cache
-def configurations(element_bytes: int) -> tuple[Configuration, ...]:
+def configurations(element_bytes: int, gated: bool) -> tuple[Configuration, ...]:
     """Laid out in bytes per access, so that every element type gets the same memory traffic."""
     v4, v8, v16 = (max(1, width // element_bytes) for width in (4, 8, 16))
     line = 128 // element_bytes
@@ -99,5 +99,6 @@ def configurations(element_bytes: int) -> tuple[Configuration, ...]:
     if element_bytes < 4:
         listed += [Registers(128, 1, 1, depth) for depth in (8, 16, 32, 64)]
         # cp.async cannot copy two bytes, so each stage is one round trip to memory and had better be deep.
-        listed += [Registers(256, 1, 4, 16), Staged(512, 1, 32, 256, 2)]
-    return tuple(dict.fromkeys(listed))
+        listed += [Registers(256, 1, 2, 16), Staged(512, 1, 32, 256, 2)]
+    # A gated activation loads two halves, and would run out of registers at the greatest depth.
+    return tuple(c for c in dict.fromkeys(listed) if not (gated and isinstance(c, Registers) and c.depth > 32))

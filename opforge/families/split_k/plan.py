@@ -4,68 +4,109 @@ from functools import cache
 from typing import Any
 
 from opforge.families.split_k.configurations import Configuration
-from opforge.families.split_k.problem import SplitKProblem, Types
+from opforge.families.split_k.formula import Formula
+from opforge.families.split_k.problem import SplitKProblem
 from opforge.generator import Entry, Field, Launch, Parameters, Plan
 from opforge.generator.parameters import reciprocal
 from opforge.generator.tensor import Mode
 
-_TILED = ("workspace", "source", "out")
+_TILED = ("workspace", "source", "out", "bias", "weights")
+_HALVED = ("workspace", "source", "bias")
 
 
 @cache
-def entries(types: Types, threads: int) -> dict[str, Entry]:
+def entries(formula: Formula, threads: int) -> dict[str, Entry]:
+    """From the leanest to the most general: on a small problem, each instruction before the first load shows."""
     plain = [
         Field.value("elements", "s64"),
         Field.value("partition_stride", "s64"),
-        Field.pointer("workspace", types.workspace),
-        Field.pointer("out", types.output, writable=True),
-        Field.value("alpha", types.accumulator),
+        Field.pointer("workspace", formula.workspace),
+        Field.pointer("out", formula.output, writable=True),
+        Field.value("alpha", formula.accumulator),
         Field.value("partitions", "s32"),
     ]
-    epilogue = [
-        Field.value("beta", types.accumulator),
-        Field.pointer("source", types.output),
-        Field.pointer("alpha_pointer", types.accumulator),
-        Field.pointer("beta_pointer", types.accumulator),
+    if formula.activation:
+        plain += [Field.value(name, formula.real) for name in formula.activation.parameters]
+    if formula.saturates:
+        plain += [
+            Field.pointer("scale_pointer", "f32"),
+            Field.pointer("amax", "f32", writable=True),
+            Field.value("scale", "f32"),
+        ]
+    if formula.gated:
+        plain += [Field.value(f"{name}_half", "s64") for name in _HALVED]
+    bias = [Field.pointer("bias", formula.accumulator), Field.pointer("narrow_bias", formula.output)]
+    width = [Field.value(name, "u32") for name in ("width", "width_multiplier", "width_shift")]
+    general = [
+        *bias,
+        Field.pointer("source", formula.output),
+        Field.pointer("alpha_pointer", formula.accumulator),
+        Field.pointer("beta_pointer", formula.accumulator),
+        Field.value("bias_step", "s64"),
+        Field.value("beta", formula.accumulator),
     ]
-    rows = [
-        Field.value(name, "u32")
-        for name in ("width", "width_multiplier", "width_shift", *(f"{name}_stride" for name in _TILED))
-    ]
+    rows = [*width, *(Field.value(f"{name}_stride", "u32") for name in _TILED)]
     strided = [
+        *general,
         Field.value("shifts", "u32", 2),
         Field.value("multipliers", "u64", 2),
         Field.value("extents", "s64", 2),
         *(Field.value(f"{name}_strides", "s64", 3) for name in _TILED),
     ]
+    weights = [Field.pointer("weights", "f32"), Field.value("weights_step", "s64")]
+
+    kinds = {} if formula.gated else {"plain": [], "biased": width + bias}
+    kinds |= {"rows": general + rows, "strided": strided}
+    if formula.takes_weights:
+        kinds |= {
+            "weighted": rows + weights,
+            "weighted_rows": general + rows + weights,
+            "weighted_strided": strided + weights,
+        }
     return {
-        name: Entry(name, "reduce", Parameters(name.capitalize(), plain + more), threads, waits=True, resident_blocks=1)
-        for name, more in (("plain", []), ("rows", epilogue + rows), ("strided", epilogue + strided))
+        name: Entry(name, "reduce", _parameters(name, plain + fields), threads, waits=True, resident_blocks=1)
+        for name, fields in kinds.items()
     }
 
 
-def plan(types: Types, configuration: Configuration, problem: SplitKProblem) -> Plan:
+def _parameters(name: str, fields: list[Field]) -> Parameters:
+    traits = {
+        "kBiased": name not in ("plain", "weighted"),
+        "kGeneral": name not in ("plain", "biased", "weighted"),
+        "kStrided": name.endswith("strided"),
+        "kWeighted": name.startswith("weighted"),
+    }
+    return Parameters(name.title().replace("_", ""), fields, traits)
+
+
+def plan(formula: Formula, configuration: Configuration, problem: SplitKProblem) -> Plan:
     if problem.elements == 0:
         return Plan([])
-    addressing = problem.addressing(configuration.output_vector)
+    modes = [*problem.modes, Mode(1, {}), Mode(1, {})][:3]
+    pointers = {name: name if name in problem.tensors else None for name in (*_TILED, "alpha", "beta", "scale", "amax")}
+    narrow = "bias" in problem.tensors and problem.tensors["bias"].element is not formula.accumulator
     arguments: dict[str, Any] = {
+        **pointers,
+        **{f"{name}_pointer": pointer for name, pointer in pointers.items()},
+        **problem.scalars,
+        **{f"{name}_half": problem.halves.get(name, 0) for name in _HALVED},
+        **{f"{name}_stride": modes[1].strides.get(name, 0) for name in _TILED},
+        **{f"{name}_strides": [mode.strides.get(name, 0) for mode in modes] for name in _TILED},
         "elements": problem.elements,
         "partitions": problem.partitions,
-        "partition_stride": problem.partition_stride,
-        **problem.scalars,
-        **{name: name if name in problem.tensors else None for name in _TILED},
-        **{f"{name}_pointer": name if name in problem.tensors else None for name in problem.scalars},
+        "partition_stride": problem.partition_strides["workspace"],
+        "weights_step": problem.partition_strides.get("weights"),
+        "bias": None if narrow else pointers["bias"],
+        "narrow_bias": "bias" if narrow else None,
+        "bias_step": modes[0].strides.get("bias", 0),
+        "width": modes[0].extent,
+        "extents": [mode.extent for mode in modes[:2]],
     }
-    modes = [*problem.modes, Mode(1, {}), Mode(1, {})][:3]
-    if addressing == "rows":
-        columns, rows, _ = modes
-        arguments["width"] = columns.extent
-        arguments["width_multiplier"], arguments["width_shift"] = reciprocal(columns.extent, 32)
-        arguments |= {f"{name}_stride": rows.strides.get(name, 0) for name in _TILED}
-    elif addressing == "strided":
-        arguments["extents"] = [mode.extent for mode in modes[:2]]
-        arguments["multipliers"], arguments["shifts"] = zip(*(reciprocal(m.extent, 64) for m in modes[:2]), strict=True)
-        arguments |= {f"{name}_strides": [mode.strides.get(name, 0) for mode in modes] for name in _TILED}
+    arguments["width_multiplier"], arguments["width_shift"] = reciprocal(modes[0].extent, 32)
+    arguments["multipliers"], arguments["shifts"] = zip(
+        *(reciprocal(mode.extent, 64) for mode in modes[:2]), strict=True
+    )
+    entry = entries(formula, configuration.threads)[problem.entry(configuration.output_vector)]
     blocks = -(-problem.elements // configuration.columns)
-    shared_bytes = configuration.shared_elements(problem.partitions) * types.workspace.size
-    return Plan([Launch(entries(types, configuration.threads)[addressing], (blocks,), arguments, shared_bytes)])
+    shared_bytes = configuration.shared_elements(problem.partitions) * formula.workspace.size
+    return Plan([Launch(entry, (blocks,), arguments, shared_bytes)])

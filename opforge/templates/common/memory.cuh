@@ -58,7 +58,7 @@ enum class Caching { kNormal, kStreaming };
 #define OPFORGE_TWO(suffix) "%2, 0; @p ld.global" suffix " {%0, %1}, [%3]"
 #define OPFORGE_FOUR(suffix) "%4, 0; @p ld.global" suffix " {%0, %1, %2, %3}, [%5]"
 
-// Up to 16 bytes of global memory if `valid`, else zeros. Behind an ordinary `if`, the compiler moves the unpacking
+// A pack from global memory if `valid`, else zeros. Behind an ordinary `if`, the compiler moves the unpacking
 // next to the load, and a run of loads then waits for each in turn.
 template <int N, Caching kCaching = Caching::kNormal, class T>
 OPFORGE_INLINE Pack<T, N> load_pack_if(bool valid, const T* address) {
@@ -66,10 +66,13 @@ OPFORGE_INLINE Pack<T, N> load_pack_if(bool valid, const T* address) {
 #ifdef OPFORGE_HOST
   if (valid) pack = load_pack<N>(address);
 #else
-  static_assert(pack.kWords == 1, "one access takes at most 16 bytes");
   auto& word = pack.words[0];
   if constexpr (sizeof(word) == 16) {
-    OPFORGE_LOAD_IF(".v4.u32", OPFORGE_FOUR, "+r"(word.x), "+r"(word.y), "+r"(word.z), "+r"(word.w))
+#pragma unroll
+    for (uint4& word : pack.words) {
+      OPFORGE_LOAD_IF(".v4.u32", OPFORGE_FOUR, "+r"(word.x), "+r"(word.y), "+r"(word.z), "+r"(word.w))
+      address += 16 / sizeof(T);
+    }
   } else if constexpr (sizeof(word) == 8) {
     OPFORGE_LOAD_IF(".v2.u32", OPFORGE_TWO, "+r"(word.x), "+r"(word.y))
   } else {

@@ -42,6 +42,25 @@ OPFORGE_INLINE bool is_zero(T x) { return x == T{}; }
 template <class T>
 OPFORGE_INLINE bool is_zero(Complex<T> x) { return x.re == 0 && x.im == 0; }
 
+// Unlike fmax and fmin, these pass a NaN in x on.
+template <class T>
+OPFORGE_INLINE T at_least(T x, T low) { return x < low ? low : x; }
+template <class T>
+OPFORGE_INLINE T at_most(T x, T high) { return x > high ? high : x; }
+
+// Nested loops of these extents, last fastest, all unrolled so that the arrays they index stay in registers.
+template <int kExtent, int... kInner, class Body, class... Outer>
+OPFORGE_INLINE void unrolled(const Body& body, Outer... outer) {
+#pragma unroll
+  for (int i = 0; i < kExtent; ++i) {
+    if constexpr (sizeof...(kInner) == 0) {
+      body(outer..., i);
+    } else {
+      unrolled<kInner...>(body, outer..., i);
+    }
+  }
+}
+
 // x / divisor for x below half the type's range; the host derives the multiplier and shift from the divisor.
 OPFORGE_INLINE unsigned quotient(unsigned x, unsigned multiplier, unsigned shift) {
   return __umulhi(2 * x, multiplier) >> shift;

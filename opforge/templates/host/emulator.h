@@ -23,8 +23,26 @@ inline float __fmaf_rn(float a, float b, float c) { return fmaf(a, b, c); }
 inline double __dadd_rn(double a, double b) { return a + b; }
 inline double __dmul_rn(double a, double b) { return a * b; }
 inline double __fma_rn(double a, double b, double c) { return fma(a, b, c); }
+inline int __float_as_int(float x) { int bits; memcpy(&bits, &x, 4); return bits; }
+inline float __int_as_float(int bits) { float x; memcpy(&x, &bits, 4); return x; }
 inline unsigned __umulhi(unsigned a, unsigned b) { return (unsigned long long)a * b >> 32; }
 inline unsigned long long __umul64hi(unsigned long long a, unsigned long long b) { return (__uint128_t)a * b >> 64; }
+
+// CUDA's own functions that an activation is likely to use. The C library has reserved some of the names.
+#define __expf expf
+#define __logf logf
+#define __powf powf
+#define __sinf sinf
+#define __cosf cosf
+#define __tanhf tanhf
+#define __fdividef(a, b) (float(a) / float(b))
+#define __frcp_rn(x) (1 / float(x))
+#define __saturatef(x) fminf(fmaxf(x, 0), 1)
+#define rsqrtf(x) (1 / sqrtf(x))
+#define rsqrt(x) (1 / sqrt(x))
+#define normcdff(x) (erfcf(-0.70710678f * (x)) / 2)
+template <class A, class B> auto max(A a, B b) { return a < b || a != a ? b : a; }
+template <class A, class B> auto min(A a, B b) { return a > b || a != a ? b : a; }
 
 namespace emulator {
 

@@ -1,12 +1,13 @@
-"""What other libraries offer for the same job."""
+"""CUTLASS as a peer."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from opforge.errors import MissingToolError, UnsupportedError
-from opforge.families.split_k.problem import SplitKProblem, Types
+from opforge.families.split_k.formula import Formula
+from opforge.families.split_k.problem import SplitKProblem
 from opforge.generator import Definition, Entry, Field, Launch, Parameters, Plan, Target, Tensor, TVTiler
 
 _CUTLASS_OPERATIONS = ("f32_f32_f16", "f32_f32_f32", "f64_f64_f64", "cf32_cf32_cf32", "f32_f32_bf16", "f16_f16_f16")
@@ -18,9 +19,10 @@ class Cutlass(Definition):
     """CUTLASS's ReduceSplitK kernel, compiled from the headers in the nvidia-cutlass wheel."""
 
     template = "split_k_cutlass.cu.j2"
+    lets_compiler_fuse = True
 
-    def __init__(self, ours: Definition, types: Types) -> None:
-        if str(types) not in _CUTLASS_OPERATIONS:
+    def __init__(self, ours: Definition, formula: Formula) -> None:
+        if formula.epilogue or formula.types not in _CUTLASS_OPERATIONS:
             raise UnsupportedError(f"CUTLASS has no {ours.name}")
         from cuda.pathfinder import find_nvidia_header_directory
 
@@ -30,19 +32,19 @@ class Cutlass(Definition):
         # CUTLASS includes <cccl/cuda/std/...>, which in turn includes <cuda/std/...>.
         self.include_folders = (str(Path(wheel.origin).parent / "source" / "include"), cccl, str(Path(cccl).parent))
         self.name, self.problem, self.in_place = f"cutlass_{ours.name}", ours.problem, ours.in_place
-        self.elements = (types.workspace, types.accumulator, types.output)
+        self.elements = (formula.workspace, formula.accumulator, formula.output)
         self.cutlass_types = [_CUTLASS_TYPES.get(element.name, element.cuda) for element in self.elements]
-        self.bit_exact = types.accumulator.category == "real"
-        self.vector = 16 // types.workspace.size
+        self.bit_exact = formula.accumulator.category == "real"
+        self.vector = 16 // formula.workspace.size
         self.configurations = (f"{_TILE_ROWS}x{_TILE_THREADS_ACROSS * self.vector}",)
         fields = [
             *(Field.value(name, "s32") for name in ("m", "n", "partitions")),
             *(Field.value(f"{name}_stride", "s64") for name in ("workspace", "out", "source")),
             Field.value("partition_bytes", "s64"),
-            Field.pointer("workspace", types.workspace),
-            Field.pointer("out", types.output, writable=True),
-            Field.pointer("source", types.output),
-            *(Field.value(name, types.accumulator) for name in ("alpha", "beta")),
+            Field.pointer("workspace", formula.workspace),
+            Field.pointer("out", formula.output, writable=True),
+            Field.pointer("source", formula.output),
+            *(Field.value(name, formula.accumulator) for name in ("alpha", "beta")),
         ]
         self._entry = Entry("kernel", "reduce", Parameters("Arguments", fields), _TILE_ROWS * _TILE_THREADS_ACROSS)
 
@@ -74,40 +76,7 @@ class Cutlass(Definition):
             **{"m": m, "n": n, "partitions": problem.partitions, **problem.scalars},
             **{f"{name}_stride": n for name in ("workspace", "out", "source")},
             **{name: name if name in problem.tensors else None for name in ("workspace", "out", "source")},
-            "partition_bytes": problem.partition_stride * self.elements[0].size,
+            "partition_bytes": problem.partition_strides["workspace"] * self.elements[0].size,
         }
         grid = (-(-m // _TILE_ROWS), -(-n // (_TILE_THREADS_ACROSS * self.vector)))
         return Plan([Launch(self._entry, grid, arguments, block=(_TILE_THREADS_ACROSS, _TILE_ROWS))] if m * n else [])
-
-
-def with_torch(types: Types) -> Callable[..., None]:
-    import torch
-
-    accumulator = getattr(torch, types.accumulator.dtype.name)
-
-    def reduce(workspace: Any, out: Any, source: Any = None, alpha: Any = 1, beta: Any = 0) -> None:
-        if alpha == 1 and beta == 0 and types.output is types.workspace and not torch.compiler.is_compiling():
-            torch.sum(workspace, 0, dtype=out.dtype, out=out)
-            return
-        out.copy_(_scale_and_add(workspace.sum(0, dtype=accumulator), source, alpha, beta, lambda x: x.to(accumulator)))
-
-    return reduce
-
-
-def with_cupy(types: Types) -> Callable[..., None]:
-    accumulator = types.accumulator.dtype
-
-    def reduce(workspace: Any, out: Any, source: Any = None, alpha: Any = 1, beta: Any = 0) -> None:
-        if alpha == 1 and beta == 0:
-            workspace.sum(0, dtype=accumulator, out=out)
-            return
-        out[...] = _scale_and_add(
-            workspace.sum(0, dtype=accumulator), source, alpha, beta, lambda x: x.astype(accumulator)
-        )
-
-    return reduce
-
-
-def _scale_and_add(total: Any, source: Any, alpha: Any, beta: Any, widen: Callable[[Any], Any]) -> Any:
-    total = total if alpha == 1 else alpha * total
-    return total if beta == 0 else total + beta * widen(source)

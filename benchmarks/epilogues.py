@@ -1,0 +1,71 @@
+"""Fused epilogues against the plain one and torch.compile, and the experts' combine against the floor."""
+
+import argparse
+from statistics import geometric_mean
+
+import opforge
+from benchmarks import harness
+from benchmarks.harness import measure, rows_for, table, target
+from benchmarks.shapes import SUITE
+from benchmarks.split_k import PLAIN
+
+ACTIVATIONS = ("gelu", "silu")
+
+
+def activations(peers: list[str]) -> None:
+    fused = {a: [rows_for(f"{PLAIN}{a}_f32_f32_f16", s | {"bias": "n"}, peers) for s in SUITE] for a in ACTIVATIONS}
+    harness.fill_torch_compile_cache(row for problems in fused.values() for rows in problems for row in rows)
+    plain = [measure(rows_for(f"{PLAIN}f32_f32_f16", shape))["opforge"].microseconds for shape in SUITE]
+    columns = {"plain": plain}
+    for activation, problems in fused.items():
+        results = [measure(rows) for rows in problems]
+        ours = columns[activation] = [result["opforge"].microseconds for result in results]
+        ratio = geometric_mean(p / f for p, f in zip(plain, ours, strict=True))
+        target(f"bias and {activation} keep 0.95x the plain speed", f"{ratio:.3f}x", ratio >= 0.95)
+        for peer in peers:
+            theirs = columns[f"{activation}, {peer}"] = [result[peer].microseconds for result in results]
+            ratio = geometric_mean(t / f for t, f in zip(theirs, ours, strict=True))
+            target(f"and run at 1.5x {peer}", f"{ratio:.2f}x", ratio >= 1.5)
+    table(
+        ["m", "n", "partitions", *columns],
+        ([*s.values(), *times] for s, *times in zip(SUITE, *columns.values(), strict=True)),
+    )
+
+
+def combine(peers: list[str]) -> None:
+    name = f"{PLAIN}bf16_f32_bf16"
+    problems = {t: rows_for(name, {"m": t, "n": 6144, "partitions": 8, "weights": "mk"}, peers) for t in (1, 64, 8192)}
+    for tokens, rows in problems.items():
+        result = measure(rows, floor=True)
+        ours, share = result["opforge"].microseconds, result["opforge"].percent_of_floor or 0
+        for peer in peers:
+            theirs = result[peer].microseconds
+            figure = f"{ours:.2f} us against {theirs:.2f}; {share:.0f}% of the floor"
+            target(f"the combine is no slower than {peer} at {tokens} tokens", figure, ours <= theirs)
+    target(f"and reaches 90% of the floor at {tokens}", f"{share:.1f}%", share >= 90)
+
+
+def memory() -> None:
+    import torch
+
+    w, bias = torch.randn(8, 2048, 4096, device="cuda"), torch.randn(4096, device="cuda")
+    extra = harness.extra_device_bytes(lambda: opforge.split_k_reduce(w, bias=bias, activation="gelu", out_dtype="f16"))
+    target("no device memory beyond the output", f"{extra} bytes", extra == 0)
+
+
+def sanitizer() -> None:
+    from benchmarks.sanitize import sanitize
+
+    sanitize([PLAIN + name for name in ("swiglu_bf16_f32_e4m3", "gelu_f32_f32_f16")])
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", default="memory,activations,combine,sanitizer", help="the parts to run")
+    parser.add_argument("--no-peers", action="store_true", help="leave out torch.compile, which takes minutes")
+    options = parser.parse_args()
+    peers = [] if options.no_peers else ["torch_compile"]
+    parts = {"activations": lambda: activations(peers), "combine": lambda: combine(peers)}
+    for part in options.only.split(","):
+        (parts | {"memory": memory, "sanitizer": sanitizer})[part]()
+    harness.finish()

@@ -1,0 +1,107 @@
+"""The one table of activations: each one's CUDA expression of `x`, and its NumPy twin."""
+
+import math
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from opforge.errors import ArgumentError, ArgumentTypeError
+
+
+@dataclass(frozen=True, eq=False)
+class Activation:
+    name: str
+    cuda: str
+    reference: Callable[..., np.ndarray]
+    exact: bool = False
+    """If so, the reference gets x in the kernel's type and gives the kernel's bits; if not, it gets float64."""
+    parameters: Mapping[str, float] = field(default_factory=dict)
+    """Keywords and their defaults. The expression finds them in `p`."""
+    f64_error: float = 2.0**-48
+
+    def error_bound(self, dtype: np.dtype) -> float:
+        """The result y is within this times 1 + |y| of the true value."""
+        return 0.0 if self.exact else self.f64_error if dtype == np.float64 else F32_ERROR
+
+
+F32_ERROR = 2.0**-20
+
+
+def _at_least(x: np.ndarray, low: Any) -> np.ndarray:
+    return np.where(x < low, x.dtype.type(low), x)
+
+
+def _clamp(x: np.ndarray, lower_bound: Any, upper_bound: Any) -> np.ndarray:
+    x = _at_least(x, lower_bound)
+    return np.where(x > upper_bound, x.dtype.type(upper_bound), x)
+
+
+def _gated(x: np.ndarray, gate: np.ndarray) -> np.ndarray:
+    return _at_least(x, -1000) * gate
+
+
+def _sigmoid(x: np.ndarray) -> np.ndarray:
+    return 1 / (1 + np.exp(-x))
+
+
+def _gelu(x: np.ndarray) -> np.ndarray:
+    tails = np.fromiter(map(math.erfc, (x / -math.sqrt(2)).ravel().data), np.float64, x.size)
+    return _gated(x, tails.reshape(x.shape) / 2)
+
+
+def _gelu_tanh(x: np.ndarray) -> np.ndarray:
+    return _gated(x, _sigmoid(math.sqrt(8 / math.pi) * x * (1 + 0.044715 * x * x)))
+
+
+ACTIVATIONS = {
+    activation.name: activation
+    for activation in (
+        Activation("relu", "relu(x)", lambda x: _at_least(x, 0), exact=True),
+        Activation("gelu", "gelu(x)", _gelu),
+        Activation("gelu_tanh", "gelu_tanh(x)", _gelu_tanh),
+        Activation("silu", "silu(x)", lambda x: _gated(x, _sigmoid(x))),
+        Activation("sigmoid", "sigmoid(x)", _sigmoid),
+        Activation("tanh", "tanh(x)", np.tanh),
+        Activation("hardswish", "hardswish(x)", lambda x: _gated(x, _clamp(x + 3, 0, 6) * (1 / 6)), exact=True),
+        Activation(
+            "leaky_relu",
+            "leaky_relu(x, p.negative_slope)",
+            lambda x, negative_slope: np.where(x < 0, x * negative_slope, x),
+            exact=True,
+            parameters={"negative_slope": 0.01},
+        ),
+        Activation(
+            "clamp",
+            "clamp(x, p.lower_bound, p.upper_bound)",
+            _clamp,
+            exact=True,
+            parameters={"lower_bound": -math.inf, "upper_bound": math.inf},
+        ),
+    )
+}
+GATED = {"swiglu": ACTIVATIONS["silu"]}
+"""These give f(left half) * right half."""
+
+
+def user_activation(name: Any, cuda: Any, reference: Any) -> Activation:
+    """Checks all that can be checked without a compiler."""
+    if not (isinstance(name, str) and re.fullmatch(r"[a-z][a-z0-9_]{0,39}", name)):
+        raise ArgumentError(f"name is {name!r}; use up to 40 lower-case letters, digits and underscores")
+    if name in ACTIVATIONS or name in GATED:
+        raise ArgumentError(f"the activation name {name!r} is already taken")
+    if not isinstance(cuda, str) or not callable(reference):
+        raise ArgumentTypeError(f"activation {name}: cuda must be a string, and reference a function of a NumPy array")
+    if found := re.search(r"[^\w\s.,()+\-*/<>=!?:&|^~%]|//|/\*|<%|%>|%:", cuda, re.ASCII):
+        raise ArgumentError(f"activation {name}: cuda must be one expression of x, and it holds {found[0]!r}")
+    try:
+        with np.errstate(all="ignore"):
+            shape = np.shape(reference(np.linspace(-1, 1, 4)))
+    except Exception as error:
+        raise ArgumentError(f"activation {name}: its reference fails on a NumPy array: {error}") from error
+    if shape != (4,):
+        raise ArgumentError(f"activation {name}: its reference must keep an array's shape, and turns (4,) into {shape}")
+    # An expression is likely to hold f32 constants and functions, whatever the type of x.
+    return Activation(name, " ".join(cuda.split()), reference, f64_error=F32_ERROR)

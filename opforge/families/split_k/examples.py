@@ -1,0 +1,68 @@
+"""The calls that the profiler and `opforge check` make."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from opforge.families.split_k.formula import F32, Formula
+from opforge.generator import Tensor
+
+_PARAMETERS = {"negative_slope": 0.1, "lower_bound": -1.5, "upper_bound": 6.0}
+
+
+def example(
+    formula: Formula,
+    m: int,
+    n: int,
+    partitions: int,
+    alpha: Any = 1,
+    beta: Any = 0,
+    bias: str = "none",
+    weights: str = "none",
+) -> dict[str, Any]:
+    rows = (m, partitions) if weights == "mk" else (partitions, m)
+    call = {"workspace": Tensor.dense(formula.workspace, (*rows, n)), "alpha": alpha, "beta": beta}
+    if beta:
+        call["source"] = Tensor.dense(formula.output, (m, n))
+    if bias != "none":
+        call["bias"] = Tensor.dense(
+            formula.accumulator if formula.saturates else formula.output, (n,) if bias == "n" else (m, 1)
+        )
+    if weights != "none":
+        call |= {"weights": Tensor.dense("f32", rows), "axis": int(weights == "mk")}
+    if formula.saturates:
+        call |= {"scale": 24.0, "amax": Tensor.dense("f32", (1,))}
+    return call | {name: _PARAMETERS[name] for name in (formula.activation.parameters if formula.activation else ())}
+
+
+def check_calls(formula: Formula) -> Iterator[dict[str, Any]]:
+    workspace, accumulator, output = formula.workspace, formula.accumulator, formula.output
+    alpha, beta = {"integer": (3, -7), "complex": (1.3 - 0.4j, 0.7 + 0.2j)}.get(accumulator.category, (1.3, 0.7))
+    halves = 2 if formula.gated else 1
+    yield example(formula, 0, 8, 4)
+    yield example(formula, 2, 16, 0, 1, beta)
+    yield example(formula, 33, 136 * halves, 5, alpha, beta, bias="m")
+    yield example(formula, 3, 48, 611)
+    yield example(formula, 3, 705 * halves, 37, alpha)
+    yield example(formula, 5, 48, 19, bias="n")
+    yield example(formula, 5, 48, 3, alpha) | {"bias": Tensor.dense(accumulator, (48,))}
+
+    padded = Tensor(workspace, (9, 7, 48), (7 * 56, 56, 1))
+    scalar = Tensor.dense(accumulator, (1,))
+    on_device = {"alpha": scalar, "beta": scalar} | ({"scale": scalar} if formula.saturates else {})
+    column_major = Tensor(output, (7, 48 // halves), (1, 9), output.size)
+    yield {"workspace": padded, "source": Tensor(output, (7, 48), (64, 1)), **on_device}
+    yield {"workspace": padded, "out": column_major, "bias": Tensor(output, (48,), (-2,), output.size)}
+    yield {"workspace": replace(padded, alignment=workspace.size), "axis": 1}
+    yield {
+        "workspace": Tensor(workspace, (3, 2, 5, 16), (24, -800, 80, 1)),
+        "source": Tensor(output, (2, 5, 16), (0, -1, 5)),
+        "beta": beta,
+        "bias": Tensor.dense(accumulator, (5, 1)),
+    }
+    if formula.takes_weights:
+        yield example(formula, 7, 80, 8, weights="mk")
+        yield example(formula, 3, 16, 70, alpha, weights="km")
+        yield example(formula, 3, 16, 150, alpha, beta, bias="n", weights="km")
+        yield {"workspace": padded, "out": column_major, "weights": Tensor(F32, (9, 7), (1, 10))}
+        yield {"workspace": Tensor(workspace, (3, 8, 4), (32, 1, 8)), "weights": Tensor.dense("f32", (3, 8))}

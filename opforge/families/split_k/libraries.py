@@ -1,0 +1,80 @@
+"""The same job as users write it in torch and CuPy."""
+
+from collections.abc import Callable
+from typing import Any
+
+from opforge.errors import UnsupportedError
+from opforge.families.split_k.formula import Formula
+
+
+def with_torch(formula: Formula) -> Callable[..., None]:
+    import torch
+    from torch.nn import functional
+
+    activations: dict[str | None, Callable[..., Any]] = {
+        None: lambda x: x,
+        "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
+        "swiglu": lambda x: functional.silu(x[..., : x.shape[-1] // 2]) * x[..., x.shape[-1] // 2 :],
+        "clamp": lambda x, lower_bound, upper_bound: x.clamp(lower_bound, upper_bound),
+        **{n: getattr(functional, n) for n in ("relu", "gelu", "silu", "sigmoid", "tanh", "hardswish", "leaky_relu")},
+    }
+    if formula.epilogue not in activations:
+        raise UnsupportedError(f"torch has no {formula.epilogue}")
+    activate, accumulator = activations[formula.epilogue], getattr(torch, formula.accumulator.dtype.name)
+    bare = formula.output is formula.workspace and formula.epilogue is None
+    integer = formula.output.category == "integer"
+
+    def reduce(
+        workspace: Any,
+        out: Any,
+        source: Any = None,
+        alpha: Any = 1,
+        beta: Any = 0,
+        axis: int = 0,
+        bias: Any = None,
+        weights: Any = None,
+        scale: Any = None,
+        amax: Any = None,
+        **parameters: float,
+    ) -> None:
+        if bare and alpha == 1 and beta == 0 and bias is None and weights is None and not torch.compiler.is_compiling():
+            torch.sum(workspace, axis, dtype=out.dtype, out=out)
+            return
+        total = (workspace if weights is None else workspace * weights[..., None]).sum(axis, dtype=accumulator)
+        total = total if alpha == 1 else alpha * total
+        total = total if beta == 0 else total + beta * source.to(accumulator)
+        total = activate(total if bias is None else total + bias, **parameters)
+        if scale is not None:
+            amax.copy_(torch.maximum(amax, total.abs().max()))
+            limits = torch.iinfo(out.dtype) if integer else torch.finfo(out.dtype)
+            total = (total * scale).clamp(limits.min, limits.max)
+            total = total.round() if integer else total
+        out.copy_(total)
+
+    return reduce
+
+
+def with_cupy(formula: Formula) -> Callable[..., None]:
+    if formula.epilogue or formula.saturates:
+        raise UnsupportedError("CuPy has no activations or saturating casts")
+    accumulator = formula.accumulator.dtype
+
+    def reduce(
+        workspace: Any,
+        out: Any,
+        source: Any = None,
+        alpha: Any = 1,
+        beta: Any = 0,
+        axis: int = 0,
+        bias: Any = None,
+        weights: Any = None,
+    ) -> None:
+        terms = workspace if weights is None else workspace * weights[..., None]
+        if alpha == 1 and beta == 0 and bias is None:
+            terms.sum(axis, dtype=accumulator, out=out)
+            return
+        total = alpha * terms.sum(axis, dtype=accumulator)
+        total = total if beta == 0 else total + beta * source.astype(accumulator)
+        out[...] = total if bias is None else total + bias
+
+    return reduce

@@ -1,0 +1,30 @@
+#ifndef OPFORGE_QUANTISE
+#define OPFORGE_QUANTISE
+
+namespace opforge {
+
+// Rounds to nearest even and saturates, infinities too. NaN stays NaN in FP8, whose constructors do all this.
+template <class T>
+OPFORGE_INLINE T saturate(float x) { return T(x); }
+template <>
+OPFORGE_INLINE signed char saturate(float x) { return x != x ? 0 : int(rintf(fminf(fmaxf(x, -128.0f), 127.0f))); }
+
+// Raises *amax to `magnitude`, which is not negative or NaN. `seen` is any earlier value of *amax: going by it spares
+// nearly all of the atomics, which would queue at the one address.
+OPFORGE_INLINE void raise_amax(float* amax, float seen, float magnitude) {
+  int bits = __float_as_int(magnitude);
+  if (bits <= __float_as_int(seen)) return;
+#ifdef OPFORGE_HOST
+  if (bits > __float_as_int(load(amax))) store(amax, magnitude);
+#else
+#if __CUDA_ARCH__ >= 800
+  const unsigned lanes = __activemask();
+  bits = __reduce_max_sync(lanes, bits);
+  if (threadIdx.x % 32 != __ffs(lanes) - 1) return;
+#endif
+  atomicMax(reinterpret_cast<int*>(amax), bits);
+#endif
+}
+
+}  // namespace opforge
+#endif

@@ -1,0 +1,43 @@
+"""The examples run as they stand: on the GPU if there is one, else small, on the emulator."""
+
+from pathlib import Path
+
+import pytest
+from helpers import json_rows
+
+from opforge.runtime.device import why_no_gpu
+
+EXAMPLES = Path(__file__).parent.parent / "examples"
+PLUGINS = [("row_scale.py", "row_scale_bf16"), ("softsign.py", "softsign_f32_f32_f16")]
+
+
+@pytest.mark.parametrize(("script", "printed"), [("row_scale.py", "[3. 3. 3. 3.]"), ("softsign.py", "0.75 -0.5")])
+def test_a_plugin_runs_as_a_script(device, python, script, printed):
+    assert printed in python(EXAMPLES / script).stdout
+
+
+@pytest.mark.parametrize(("script", "kernels"), PLUGINS)
+def test_a_plugin_gets_every_command(device, python, tmp_path, script, kernels):
+    def run(command, *flags):
+        return python("-m", "opforge", command, f"--plugin={EXAMPLES / script}", f"--kernels={kernels}", *flags).stdout
+
+    assert run("list").strip().endswith(kernels)
+    assert "match NumPy" in run("check", "--configs=t256_v1_c32" if "softsign" in script else "--configs=t")
+    run(*(["profile"] if device.is_host else ["tune", "--table=t.json"]), "--m=4", "--n=64", "--json=r.jsonl")
+    assert {row["disposition"] for row in json_rows(tmp_path / "r.jsonl")} == {"passed"}
+    assert (tmp_path / "t.json").exists() != device.is_host
+
+
+def test_an_activation_that_differs_from_its_twin_is_incorrect(python, tmp_path):
+    (tmp_path / "wrong.py").write_text((EXAMPLES / "softsign.py").read_text().replace("1.0f +", "1.001f +"))
+    flags = "--plugin=wrong.py --kernels=softsign_f32_f32_f32 --configs=default --m=4 --n=64"
+    assert "incorrect" in python("-m", "opforge", "profile", *flags.split(), status=1).stdout
+
+
+@pytest.mark.parametrize("script", ["split_k_gemm.py", "moe_combine.py"])
+@pytest.mark.parametrize("visible", ["host", pytest.param("gpu", marks=pytest.mark.gpu)])
+def test_a_torch_example_checks_itself_and_prints_timings(python, script, visible):
+    pytest.importorskip("torch")
+    hidden = {"CUDA_VISIBLE_DEVICES": ""} if visible == "host" and not why_no_gpu() else {}
+    last_cells = python(EXAMPLES / script, **hidden).stdout.splitlines()[-1].strip("|").split("|")
+    assert all(float(cell) > 0 for cell in last_cells[1:])

@@ -1,0 +1,73 @@
+import pytest
+from helpers import PLAIN
+
+import opforge
+
+torch = pytest.importorskip("torch")
+
+
+@pytest.fixture
+def rand(device):
+    torch.compiler.reset()
+    return lambda *shape: torch.randn(shape, device="cpu" if device.is_host else "cuda")
+
+
+@pytest.fixture
+def compiled(device):
+    """Inductor's own C++ build would take longer on a CPU than all the other tests together."""
+    backend = "aot_eager" if device.is_host else "inductor"
+    return lambda function, **options: torch.compile(function, fullgraph=True, **{"backend": backend} | options)
+
+
+def test_the_plain_function_with_changing_shapes_and_scalars(rand, compiled):
+    def layer(w, bias, alpha):
+        return opforge.split_k_reduce(w * 2, bias=bias, alpha=alpha, activation="swiglu", out_dtype=torch.float16) + 1
+
+    fused = compiled(layer)
+    for m, alpha in ((4, 0.5), (6, 0.25), (9, 2.0), (11, 2.0)):
+        w, bias = rand(3, m, 16), rand(16)
+        assert torch.equal(fused(w, bias, alpha), layer(w, bias, alpha))
+
+
+def test_dynamic_shapes_compile_once(rand, compiled):
+    op = opforge.Manifest().get(PLAIN + "f32_f32_f32")
+    fused = compiled(lambda w, weights: op(w, axis=1, weights=weights, pdl=False), dynamic=True)
+    fused(rand(5, 3, 8), rand(5, 3))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        w, weights = rand(7, 4, 24), rand(7, 4)
+        assert torch.equal(fused(w, weights), op(w, axis=1, weights=weights))
+
+
+def test_outputs_that_are_passed_in_are_written(rand, compiled):
+    def update(w, c):
+        op = opforge.get(PLAIN + "f32_f32_f32")
+        return op(w, source=c, beta=1, out=c, config=op.configurations[0]) * 2
+
+    w, c = rand(3, 4, 8), rand(4, 8)
+    expected = opforge.split_k_reduce(w, source=c, beta=1)
+    assert torch.equal(compiled(update)(w, c), 2 * expected) and torch.equal(c, expected)
+
+
+def test_amax_is_updated_while_the_output_is_allocated(rand, compiled):
+    w, amax = rand(1, 4, 8), rand(1).zero_()
+    out = compiled(lambda w, amax: opforge.split_k_reduce(w, out_dtype="e4m3", amax=amax))(w, amax)
+    assert amax == w.abs().max() and torch.equal(out.float(), w[0].to(torch.float8_e4m3fn).float())
+
+
+def test_a_gradient_is_refused_and_a_wrong_call_is_named(rand, compiled):
+    fused = compiled(lambda w, bias: opforge.split_k_reduce(w, bias=bias))
+    with pytest.raises(Exception, match="bias requires a gradient"):
+        fused(rand(2, 8), rand(8).requires_grad_())
+    with pytest.raises(Exception, match="bias has shape"):
+        fused(rand(2, 8), rand(7))
+    with torch.no_grad():
+        assert not fused(rand(2, 8), rand(8).requires_grad_()).requires_grad
+
+
+@pytest.mark.gpu
+def test_compiled_graphs_replay():
+    fused = torch.compile(
+        lambda w: opforge.split_k_reduce(w + 1, activation="relu"), fullgraph=True, mode="reduce-overhead"
+    )
+    for value in range(4):
+        assert (fused(torch.full((3, 64), float(value), device="cuda")) == 3 * (value + 1)).all()
