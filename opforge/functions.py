@@ -37,6 +37,7 @@ def register_activation(name: str, *, cuda: str, reference: Callable[[np.ndarray
     except CompileError as error:
         raise ArgumentError(f"activation {name}: its expression does not compile:\n{error.log}") from None
     ACTIVATIONS[name] = activation
+    MANIFEST.find()  # Lists the new operations, which torch.compile could not do while tracing.
 
 
 def split_k_reduce(workspace: Any, *, out_dtype: Any = None, activation: str | None = None, **keywords: Any) -> Any:

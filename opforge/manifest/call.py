@@ -11,7 +11,6 @@ from opforge.errors import ArgumentError
 from opforge.generator import Definition, Plan, Problem, Tensor
 from opforge.manifest import loader
 from opforge.runtime import staging
-from opforge.runtime.arrays import READERS
 from opforge.runtime.device import Device, Operand, host_is_forced, open_device, why_no_gpu
 from opforge.runtime.libraries.base import Array
 from opforge.runtime.overlap import overlaps_itself, share_memory
@@ -100,14 +99,13 @@ class Call:
                 self._refuse_overlap(first, second, addresses)
         for tensor in self.missing:
             values.append(array := self.library.empty(values[self.lead_index], tensor, stream))
-            READERS[type(array)](array, addresses)
+            addresses.append(self.library.address(array))
 
     def launch(self, values: list[Any], addresses: list[int], stream: int | None) -> Any:
         if self.scratch:
             # Taken from the stream-ordered allocator on each launch, so that no two streams or graphs share it.
             scratch = self.library.empty(values[self.lead_index], self.scratch, stream)
-            values, addresses = [*values, scratch], addresses.copy()
-            READERS[type(scratch)](scratch, addresses)
+            values, addresses = [*values, scratch], [*addresses, self.library.address(scratch)]
         if stream is None:
             stream = self.current_stream(self.ordinal)
         if self.unordered:

@@ -2,12 +2,10 @@
 
 import re
 import threading
-from typing import Any
 
 from opforge.errors import ArgumentError, ArgumentTypeError, unknown_name
 from opforge.families import BUILT_IN
 from opforge.generator import Family
-from opforge.manifest.dynamo import run_while_tracing
 from opforge.manifest.operation import Operation
 from opforge.manifest.patterns import matches, split_patterns
 
@@ -19,6 +17,8 @@ class Manifest:
         self._families: dict[str, Family] = {family.kind: family for family in BUILT_IN}
         self._operations: dict[str, Operation] = {}
         self._lock = threading.RLock()
+        # Listed now, since torch.compile can trace a look-up but not the listing.
+        self._refresh()
 
     def register(self, family: Family) -> None:
         if not isinstance(family, Family):
@@ -35,9 +35,14 @@ class Manifest:
                     raise ArgumentError(f"the operation name {definition.name!r} is already taken")
                 taken.add(definition.name)
             self._families[family.kind] = family
+            self._refresh()
 
     def get(self, name: str) -> Operation:
-        return self._operations[_known(self, name)]
+        if not isinstance(name, str):
+            raise ArgumentTypeError(f"name is {name!r}; pass a string")
+        if name not in self._operations and name not in self._refresh():
+            raise unknown_name("operation", name, self._operations)
+        return self._operations[name]
 
     def find(self, patterns: str = "*") -> list[Operation]:
         """The operations that match any of the comma-separated patterns."""
@@ -54,15 +59,6 @@ class Manifest:
                     if definition.name not in self._operations:
                         self._operations[definition.name] = Operation(family.kind, definition)
             return self._operations
-
-
-@run_while_tracing
-def _known(manifest: Manifest, name: Any) -> str:
-    if not isinstance(name, str):
-        raise ArgumentTypeError(f"name is {name!r}; pass a string")
-    if name not in manifest._operations and name not in manifest._refresh():
-        raise unknown_name("operation", name, manifest._operations)
-    return name
 
 
 MANIFEST = Manifest()

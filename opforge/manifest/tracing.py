@@ -42,14 +42,14 @@ def call(key: str, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         elif isinstance(value, int) and not isinstance(value, bool):
             integers[name] = value
         elif value is not None:
-            constants[name] = _config_name(value) if name == "config" else value
+            constants[name] = value.__str__() if name == "config" and not isinstance(value, str) else value
 
     def spec() -> str:
         return _spec(key, (*inputs, *written), tuple(reals), tuple(integers), tuple(constants.items()))
 
     numbers = list(reals.values()), list(integers.values())
     missing = [name for name in outputs if name not in written]
-    mutates = bool(written)
+    mutates = len(written) > 0
     if missing:
         make = torch.ops.opforge.allocate if mutates else torch.ops.opforge.call
         made = make(spec(), [*inputs.values(), *written.values()], *numbers)
@@ -65,11 +65,6 @@ def _names(key: str) -> tuple[tuple[str, ...], ...]:
     operation = OPERATIONS[key]
     definition = definition_of(operation)
     return tuple(operation._signature.parameters), tuple(definition.outputs), tuple(definition.updated)
-
-
-@torch.compiler.assume_constant_result
-def _config_name(config: Any) -> str:
-    return str(config)
 
 
 @torch.compiler.assume_constant_result

@@ -94,11 +94,13 @@ class GpuTimer:
         launches = min(
             round(_REPLAY_MS / (_LAUNCH_MS + nbytes / self.device.peak_bytes_per_second * 1e3)), MOST_LAUNCHES
         )
-        if cold and copies * nbytes < self.rotation_bytes and not schedule.workspace_count:
-            launches = copies
-        order = list(range(copies)) * max(1, launches // copies)
+        too_few = cold and copies * nbytes < self.rotation_bytes and not schedule.workspace_count
+        order = list(range(copies)) * (1 if too_few else max(1, launches // copies))
         with self._replayer(run, order) as replay:
-            replay_ms = self._sample(replay, 2, cold)[-1]
+            if cold:
+                # Streaming loads displace only one another, so lines left by an earlier kernel would stay for good.
+                self.evict([0], self.stream)
+            replay_ms = self._sample(replay, 2, too_few)[-1]
             # Clocks drop within a second or so of idling.
             warmup_ms = _FIRST_WARMUP_MS if time.monotonic() - self.idle_since > 1 else _WARMUP_MS
             warmups = max(int(warmup_ms / replay_ms) - 2, schedule.warmup_iterations // len(order) - 2, 0)
@@ -106,7 +108,7 @@ class GpuTimer:
                 replays = -(-schedule.iterations // len(order))
             else:
                 replays = max(int(schedule.duration_ms / replay_ms), -(-schedule.min_iterations // len(order)))
-            samples = self._sample(replay, warmups + max(replays, _LEAST_REPLAYS), cold)[warmups:]
+            samples = self._sample(replay, warmups + max(replays, _LEAST_REPLAYS), too_few)[warmups:]
         self.idle_since = time.monotonic()
         return Timing.of([sample / len(order) for sample in samples])
 
@@ -118,11 +120,10 @@ class GpuTimer:
         with self.device.graph(self.stream, lambda: run(order, self.stream)) as replay:
             yield replay
 
-    def _sample(self, replay: Callable[[], None], count: int, cold: bool) -> list[float]:
+    def _sample(self, replay: Callable[[], None], count: int, evicts: bool) -> list[float]:
         spans = []
         for _ in range(count):
-            if cold:
-                # Streaming loads displace only one another, so lines left by an earlier kernel would stay for good.
+            if evicts:
                 self.evict([0], self.stream)
             start = self.core_stream.record(options=self.timed)
             replay()

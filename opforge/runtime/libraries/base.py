@@ -40,6 +40,11 @@ class Library(ABC):
     def empty(self, like: Any, tensor: Tensor, stream: int | None) -> Any:
         """A dense array beside `like`, for use on `stream` or, given None, on the current one."""
 
+    def address(self, array: Any) -> int:
+        addresses: list[int] = []
+        self.read(array, addresses)
+        return addresses[0]
+
     def stream_getter(self) -> Callable[[Any], int]:
         """A function of a GPU's number that gives the library's current stream there."""
         return lambda ordinal: 0

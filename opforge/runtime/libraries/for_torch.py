@@ -78,6 +78,9 @@ class Adapter(Library):
         except torch.OutOfMemoryError:
             raise no_room(like.device, tensor) from None
 
+    def address(self, array: Any) -> int:
+        return array.data_ptr()
+
     def stream_getter(self) -> Callable[[Any], int]:
         # What torch's own generated code calls: the public current_stream() costs more than a launch.
         return torch._C._cuda_getCurrentRawStream
