@@ -30,6 +30,14 @@ def test_work_goes_on_the_current_or_given_stream():
     assert all(isinstance(out, cupy.ndarray) and (out == 200).all() for out in outs)
 
 
+def test_two_libraries_must_agree_on_the_stream():
+    torch = pytest.importorskip("torch")
+    w, out = torch.ones(2, 8, device="cuda"), cupy.zeros(8, "f")
+    assert (split_k_reduce(w, out=out) == 2).all()
+    with cupy.cuda.Stream(), pytest.raises(ValueError, match="different streams"):
+        split_k_reduce(w, out=out)
+
+
 def test_the_cuda_array_interface_alone_is_enough():
     w, out = cupy.ones((3, 4, 8), "f")[:, :, 1:], cupy.zeros((4, 7), "f")
     bare = [SimpleNamespace(__cuda_array_interface__=array.__cuda_array_interface__) for array in (w, out)]

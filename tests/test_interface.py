@@ -1,5 +1,8 @@
 """Look-up, and what a wrong call gets."""
 
+import copy
+import pickle
+
 import numpy as np
 import pytest
 from helpers import F32, PLAIN, PLAIN_NAMES, dtype
@@ -94,6 +97,11 @@ def test_split_k_reduce_names_the_types_that_it_has():
         opforge.split_k_reduce(W, out_dtype="f64")
     with pytest.raises(ValueError, match="s32 can hold"):
         opforge.split_k_reduce(W.astype(np.int32), alpha=1.5)
+
+
+def test_an_operation_can_be_copied_and_pickled():
+    op = opforge.get(F32)
+    assert copy.deepcopy(op) is op and pickle.loads(pickle.dumps(op)).name == F32
 
 
 def test_a_taken_kind_is_refused():

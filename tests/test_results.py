@@ -32,6 +32,12 @@ def test_compare_weighs_the_change_against_the_noise(cli, new, changes, verdict,
     assert f"1 {verdict}" in cli("compare old.jsonl new.jsonl", status).stdout.splitlines()[-1]
 
 
+def test_compare_keeps_devices_apart(cli):
+    for name, factor in (("old", 1), ("new", 2)):
+        write_rows(f"{name}.jsonl", [timed_row(factor), timed_row(9 * factor, device="GPU Y")])
+    assert "2 slower" in cli("compare old.jsonl new.jsonl", 1).stdout
+
+
 def test_compare_takes_shards_and_tells_of_lost_rows(cli):
     Path("new").mkdir()
     for m in (1, 2, 3):

@@ -1,7 +1,6 @@
 """Sweeps that meet trouble, and sweeps that are shared out."""
 
 import os
-import resource
 import signal
 import subprocess
 import sys
@@ -23,7 +22,8 @@ def sizes(*paths):
 
 
 def test_bad_kernels_are_recorded_and_the_rest_run(device, python, tmp_path):
-    flags = "--kernels=faulty --json=r.jsonl --junit-output=r --save-workspace=incorrect"
+    flags = "--kernels=faulty --configs=first,crashes,wrong,unwritten,overruns,uncompilable,last"
+    flags += " --json=r.jsonl --junit-output=r --save-workspace=incorrect"
     python("-m", "opforge", "profile", f"--plugin={FAULTY}", *flags.split(), status=1)
     rows = {row["configuration"]: row for row in json_rows(tmp_path / "r.jsonl")}
     assert {name: (row["disposition"], bool(row["runtime_ms"])) for name, row in rows.items()} == {
@@ -63,16 +63,12 @@ def test_a_stopped_sweep_resumes(cli, stop, status):
 
 def test_a_full_disk_loses_only_the_row_in_hand(cli):
     cli(f"{FLAGS} --m=1")
-    limit = 200_000  # Room for the emulator's library, which passes through a file.
-
-    def fill_up():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit))
-
-    tags = "--tags=padding:" + "x" * 60_000
-    done = subprocess.run([*COMMAND, "--m=1:5", tags], preexec_fn=fill_up, capture_output=True, text=True)
+    # 200 KB leaves room for the emulator's library, which passes through a file.
+    limited, tags = ["prlimit", "--fsize=200000", *COMMAND], "--tags=padding:" + "x" * 60_000
+    done = subprocess.run([*limited, "--m=1:5", tags], capture_output=True, text=True)
     assert done.returncode == 1 and "r.jsonl" in done.stderr and "Traceback" not in done.stderr
     assert sizes("r.jsonl") == [1, 2, 3]
-    cli(f"{FLAGS} --m=1:5 --json=r.jsonl --resume")
+    cli(f"{FLAGS} --m=1:5 --json=r.jsonl --resume {tags}")
     assert sizes("r.jsonl") == [1, 2, 3, 4, 5]
 
 
@@ -102,3 +98,21 @@ def test_a_slurm_array_is_a_set_of_shards(monkeypatch):
     monkeypatch.setenv("SLURM_ARRAY_TASK_MAX", "20")
     with pytest.raises(ValueError, match="not evenly spaced"):
         Shard.from_environment()
+
+
+def test_a_hung_kernel_is_given_up_on(python, tmp_path):
+    flags = ["--kernels=faulty", "--configs=hangs,last", "--json=r.jsonl"]
+    python("-m", "opforge", "profile", f"--plugin={FAULTY}", *flags, "--row-timeout=15", status=1)
+    assert [row["status"] for row in json_rows(tmp_path / "r.jsonl")] == ["it ran past --row-timeout", "success"]
+
+
+def test_sweeps_that_append_at_once_keep_every_row(cli):
+    sweeps = [subprocess.Popen([*COMMAND, f"--m={first}:20:2", "--append", "--output=run"]) for first in (1, 2)]
+    assert [sweep.wait() for sweep in sweeps] == [0, 0]
+    assert sizes("r.jsonl") == list(range(1, 21)) and len(Path("run.split_k.csv").read_text().splitlines()) == 21
+
+
+@pytest.mark.parametrize("flag", ["--seed=5", "--tags=rev:b", "--verification-enabled=false"])
+def test_resume_refuses_other_settings(cli, flag):
+    cli(f"{FLAGS} --m=1 --json=r.jsonl")
+    assert f"another {flag.split('=')[0]}" in cli(f"{FLAGS} --m=1:2 --json=r.jsonl --resume {flag}", 2).stderr

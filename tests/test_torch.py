@@ -56,6 +56,37 @@ def test_a_repeated_call_notices_every_change(place):
             op(workspace, out=destination, alpha=2)
 
 
+def test_autograd_notices_an_overwritten_output(place):
+    op, w, out = opforge.get(F32), torch.ones(2, 8, device=place), torch.ones(8, device=place)
+    for overwrite in (lambda: op(w, out=out), lambda: op(w, out=out), op.bind(w, out=out)):
+        loss = (torch.ones(8, device=place, requires_grad=True) * out).sum()
+        overwrite()
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+    with torch.inference_mode():
+        assert (op(w, out=torch.ones(8, device=place)) == 2).all()
+
+
+def test_a_bound_tensor_that_has_moved_is_refused(place):
+    out = torch.ones(8, device=place)
+    launch = opforge.get(F32).bind(torch.ones(2, 8, device=place), out=out)
+    out.data = torch.zeros(8, device=place)
+    with pytest.raises(ValueError, match="out has other memory"):
+        launch()
+
+
+def test_tracers_that_would_miss_the_launch_are_refused():
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    def call(w):
+        return split_k_reduce(w)
+
+    call(w := torch.ones(2, 8))
+    for trace in (lambda: make_fx(call)(w), lambda: torch.vmap(call)(w[None])):
+        with pytest.raises(TypeError, match="being traced"):
+            trace()
+
+
 def test_tensors_whose_memory_is_not_their_value_are_refused():
     w = torch.ones(2, 8, dtype=torch.complex64)
     split_k_reduce(w)

@@ -89,3 +89,13 @@ def test_tuners_at_once_lose_nothing(table):
         list(pool.map(tuning.add_winners, [table] * len(batches), batches))
     assert len(tuning.read_table(table)) == 300
     assert [path.name for path in Path(table.parent).iterdir()] == ["tuning.json"]
+
+
+def test_a_winner_is_replaced_only_by_one_that_was_measured_against_it(table, cli):
+    held, rival = timed_row(1, TUNED, problem_class=CLASS, source_hash=HASH), timed_row(9, "rival", problem_class=CLASS)
+    slowed = timed_row(10, TUNED, problem_class=CLASS, source_hash=HASH)
+    for rows, winner in (([held], TUNED), ([rival], TUNED), ([rival, slowed], "rival")):
+        write_rows("r.jsonl", rows)
+        cli("tune r.jsonl")
+        assert [entry.configuration for entry in tuning.read_table(table).values()] == [winner]
+    assert "taken whole" in cli("tune r.jsonl --kernels=f16", 2).stderr

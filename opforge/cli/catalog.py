@@ -14,6 +14,7 @@ from opforge.manifest import loader, tuning
 from opforge.manifest.compilers import compile_for_gpu
 from opforge.manifest.operation import definition_of, named_configuration
 from opforge.manifest.registry import MANIFEST
+from opforge.profiler.results import arguments_text
 from opforge.profiler.space import make_jobs
 from opforge.runtime.device import open_device
 
@@ -65,8 +66,10 @@ def show_command(name: str, config: str | None, source: bool, layout: Path | Non
     click.echo(
         "\n".join(aligned([("configuration", f"registers (sm_{target.arch})", "shared bytes", ""), *lines], "<>><"))
     )
-    problem_text = " ".join(f"{argument}={value}" for argument, value in job.arguments.items() if value != "none")
-    click.echo(f"\nAt {problem_text} on {target.name}, {choice.configuration} would run.\nWhy: {choice.reason}.")
+    click.echo(
+        f"\nAt {arguments_text(job.arguments)} on {target.name}, {choice.configuration} would run.\n"
+        f"Why: {choice.reason}."
+    )
 
 
 def _resources(definition: Definition, configuration: Any, problem: Problem, target: Target) -> tuple[str, ...]:

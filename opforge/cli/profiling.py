@@ -15,10 +15,10 @@ from opforge.manifest import tuning
 from opforge.manifest.registry import families
 from opforge.profiler.environment import describe_device
 from opforge.profiler.results import BAD, GOOD, Row, read_results
-from opforge.profiler.sinks import CsvSink, JsonSink, JunitSink
+from opforge.profiler.sinks import CsvSink, JsonFile, JunitSink
 from opforge.profiler.space import NothingToRunError
-from opforge.profiler.sweep import Sweep
-from opforge.profiler.tune import pick_winners
+from opforge.profiler.sweep import Sweep, why_invalid
+from opforge.profiler.tune import is_superseded, pick_winners
 from opforge.runtime.device import host_is_forced, open_device, why_no_gpu
 
 
@@ -45,6 +45,10 @@ def tune_command(results: tuple[Path, ...], table: Path | None, **options: Any) 
     tuning.read_table(table)
     if table.is_dir():
         raise ArgumentError(f"{table} is a folder; name the table's file")
+    context = click.get_current_context()
+    for name in options.keys() - {"plugins"} if results else ():
+        if context.get_parameter_source(name) is not click.core.ParameterSource.DEFAULT:
+            raise ArgumentError("result files are taken whole; pass either them or the flags of a sweep")
     rows = read_results(results)
     try:
         if not results:
@@ -52,11 +56,11 @@ def tune_command(results: tuple[Path, ...], table: Path | None, **options: Any) 
                 raise NothingToRunError(f"tuning needs a GPU: {why_no_gpu() or 'the emulator says nothing of speed'}")
             _sweep(options, rows.append)
     finally:
-        if winners := pick_winners(rows):
-            tuning.add_winners(table, winners)
+        if found := pick_winners(rows):
+            winners = tuning.add_winners(table, found, lambda held: is_superseded(held, rows))
             lines = [(w.operation, w.problem_class, w.configuration, f"{w.microseconds:.2f} us") for w in winners]
             say("\n".join(["", *aligned(lines, "<<<>"), f"{len(winners)} winners are in {table}."]))
-    if not winners and options["mode"] == "profile" and not options["device_info"]:
+    if not found and options["mode"] == "profile" and not options["device_info"]:
         raise NothingToRunError("there is no winner, since no row was both verified and timed on a GPU")
 
 
@@ -67,6 +71,9 @@ def _sweep(options: dict[str, Any], keep: Callable[[Row], None]) -> None:
         return
     named = options["device"] if options["devices"] is None else options["devices"]
     ordinals = shared.device_ordinals(named, request.shard.local_rank)
+    for job in request.jobs:
+        if reason := why_invalid(job):
+            click.echo(f"Warning: {job} is invalid: {reason}", err=True)
     if options["device_info"]:
         for device in map(open_device, ordinals):
             click.echo(f"{device.target.name}: {', '.join(f'{k} {v}' for k, v in describe_device(device).items())}")
@@ -91,7 +98,7 @@ class _Files:
         suffix, tags, path = request.shard.suffix, request.candidates.tags, options["json_path"]
         kinds = dict.fromkeys(job.operation.kind for job in request.jobs)
         arguments = {kind: [flag.name for flag in families()[kind].flags] for kind in kinds}
-        self.json = path and JsonSink(
+        self.json = path and JsonFile(
             path.parent / f"{path.stem}{suffix}{path.suffix}", options["resume"] or options["append"]
         )
         self.csv = options["output"] and CsvSink(options["output"] + suffix, arguments, list(tags), options["append"])
@@ -102,7 +109,7 @@ class _Files:
 
     def add(self, row: Row, *, resumed: bool) -> None:
         if self.json and not resumed:
-            self.json.add(row)
+            self.json.add(row.line())
         if self.csv and not (resumed and self.csv_has_resumed):
             self.csv.add(row)
         if self.junit:
@@ -121,12 +128,10 @@ def _run(options: dict[str, Any], request: Request, ordinals: list[int | None], 
         counts[row.disposition] += 1
         reason = row.status
 
-    with Sweep(request.jobs, request.candidates, request.settings, ordinals, options["plugins"]) as sweep:
-        devices = {worker.target.name for worker in sweep.workers}
-        for other in {row.device for row in files.resumed} - devices:
-            raise ArgumentError(
-                f"{options['json_path']} was measured on {other}; it cannot go on on {sweep.target.name}"
-            )
+    with Sweep(
+        request.jobs, request.candidates, request.settings, ordinals, options["plugins"], options["row_timeout"]
+    ) as sweep:
+        sweep.require_same_conditions(files.resumed, options["json_path"])
         try:
             for row in files.resumed:
                 record(row, resumed=True)

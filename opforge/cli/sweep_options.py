@@ -49,6 +49,7 @@ sweep_options = shared.stack(
     _option("--profiling-iterations", _COUNT, 0, "Launches to time, at least; 0 goes by --profiling-duration."),
     _option("--profiling-duration", Amount(600_000), 10, "Milliseconds to time each row for."),
     _option("--min-iterations", _COUNT, 10, "Launches to time, at least, when going by duration."),
+    _option("--row-timeout", Amount(), 900, "Seconds after which a row counts as hung, and failed."),
     _option("--sleep-duration", Amount(600_000), 0, "Milliseconds to rest before each row."),
     _option(
         "--workspace-count",

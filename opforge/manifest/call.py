@@ -63,7 +63,9 @@ class Call:
         self.operands = [Operand(name, tensor, definition.writes(name)) for name, tensor in tensors.items()]
         for name, tensor, written in self.operands[: len(arrays)]:
             if written and not arrays[name].writable:
-                raise ArgumentError(f"{name} is read-only; pass a writable array, or leave it out")
+                raise ArgumentError(
+                    f"{name} is read-only; pass a writable array, which no JAX array is, or leave it out"
+                )
             if written and overlaps_itself(tensor):
                 raise ArgumentError(
                     f"{name} has strides {tensor.strides}, so its elements overlap; each needs its own place"
@@ -83,12 +85,22 @@ class Call:
         self.current_stream: Callable[[Any], int] = lambda ordinal: 0
         self.unordered = {names.index(n): a.library for n, a in arrays.items() if not a.library.has_current_stream}
         self.given_count = len(names)
+        self.marks = [
+            (names.index(name), array.library.mark_written)
+            for name, array in arrays.items()
+            if definition.writes(name) and array.library.mark_written
+        ]
+        self.movable = [
+            (names.index(n), i, a.library) for i, (n, a) in enumerate(arrays.items()) if a.library.moves_memory
+        ]
+        if lead.library.moves_memory:
+            self.movable += [(len(names) + i, len(arrays) + i, lead.library) for i in range(len(missing))]
         if not lead.library.has_current_stream:
             self.unordered |= dict.fromkeys(
                 range(len(names), len(self.operands) - len(arrays) + len(names)), lead.library
             )
         if lead.ordinal is not None:
-            self.current_stream = lead.library.stream_getter()
+            self.current_stream = _stream_getter(arrays) or self.current_stream
         elif not device.is_host:
             self.run = staging.through_gpu(device, self.run, self.operands)
 
@@ -108,10 +120,20 @@ class Call:
             values, addresses = [*values, scratch], [*addresses, self.library.address(scratch)]
         if stream is None:
             stream = self.current_stream(self.ordinal)
+        for index, mark in self.marks:
+            mark((values[index],))
         if self.unordered:
             return self.result(self._run_in_order(values.copy(), addresses, stream))
         self.run(addresses, stream)
         return self.result(values)
+
+    def relaunch(self, values: list[Any], addresses: list[int], stream: int | None) -> Any:
+        for index, operand, library in self.movable:
+            if library.address(values[index]) != addresses[operand]:
+                raise ArgumentError(
+                    f"{self.operands[operand].name} has other memory than when it was bound; bind again"
+                )
+        return self.launch(values, addresses, stream)
 
     def _run_in_order(self, values: list[Any], addresses: list[int], stream: int) -> list[Any]:
         acquired = {index: library.acquire(values[index], stream) for index, library in self.unordered.items()}
@@ -133,6 +155,21 @@ class Call:
             in_place = frozenset((name, other_name)) in self.in_place
             remedy = "they must be the very same array, or apart" if in_place else f"give {name} memory of its own"
             raise ArgumentError(f"{name} overlaps {other_name}; {remedy}")
+
+
+def _stream_getter(arrays: Mapping[str, Array]) -> Callable[[Any], int] | None:
+    libraries = {array.library: name for name, array in arrays.items() if array.library.has_current_stream}
+    getters = [library.stream_getter() for library in libraries]
+
+    def common_stream(ordinal: int) -> int:
+        first, *others = {getter(ordinal) for getter in getters}
+        if others:
+            raise ArgumentError(
+                f"the libraries of {' and '.join(libraries.values())} are on different streams; pass stream="
+            )
+        return first
+
+    return common_stream if len(getters) > 1 else next(iter(getters), None)
 
 
 def _neighbours(operands: Sequence[Operand]) -> list[tuple[int, int, int, int]]:

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Hashable
 from functools import cached_property
+from importlib import import_module
 from typing import Any
 
 from opforge.errors import ArgumentTypeError, UnsupportedError, unknown_name
@@ -44,6 +45,12 @@ class Operation:
     def __repr__(self) -> str:
         return f"<opforge operation {self.name}>"
 
+    def __deepcopy__(self, memo: object) -> "Operation":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _by_name, (self.name,)
+
     @traced_as(_traced_call)
     def __call__(self, *args: Any, stream: Any = None, **keywords: Any) -> Any:
         if stream is not None:
@@ -68,7 +75,7 @@ class Operation:
             )
         handle = None if stream is None else stream_handle(stream)
         call.allocate(values, addresses, handle)
-        return lambda _alive=stream: call.launch(values, addresses, handle)  # type: ignore[misc]
+        return lambda _alive=stream: call.relaunch(values, addresses, handle)  # type: ignore[misc]
 
     def source(self, config: Any = None) -> str:
         """The CUDA text of a configuration, by default the first."""
@@ -124,6 +131,10 @@ class Operation:
     @cached_property
     def _signature(self) -> inspect.Signature:
         return inspect.signature(self._definition.problem)
+
+
+def _by_name(name: str) -> Operation:
+    return OPERATIONS.get(name) or import_module("opforge").get(name)
 
 
 def definition_of(operation: Operation) -> Definition:

@@ -32,7 +32,7 @@ def make_shortcut(call: Call, args: Sequence[Any], keywords: Mapping[str, Any]) 
         if library is None:
             signature = READERS[type(value)](value, [])
             same.append(f"({name} is {constant(value)} or READERS[type({name})]({name}, []) == {constant(signature)})")
-        elif guard := library.guard(name, value, constant, with_shape=name != "v0"):
+        elif guard := library.guard(name, value, constant, is_first=name == "v0"):
             same.append(guard.condition)
             addressed.append(guard)
         else:
@@ -52,8 +52,10 @@ def make_shortcut(call: Call, args: Sequence[Any], keywords: Mapping[str, Any]) 
             f"{name} = keywords.get({constant(k)}, {absent})"
             for name, k in zip(names[len(args) :], keywords, strict=True)
         ),
-        f"if not ({' and '.join(same)}): return None",
-        *(f"{address} = {guard.address}" for address, guard in zip(addresses, addressed, strict=True)),
+        "try:",
+        f"    if not ({' and '.join(same)}): return None",
+        *(f"    {address} = {guard.address}" for address, guard in zip(addresses, addressed, strict=True)),
+        "except RuntimeError: return None",  # An array with no strides or address; the full path says which.
         f"if not ({' and '.join(placed)}): return None",
     ]
     if call.missing or call.scratch or not isinstance(result := call.result(names), str):
@@ -64,7 +66,9 @@ def make_shortcut(call: Call, args: Sequence[Any], keywords: Mapping[str, Any]) 
         ]
     else:
         stream = f"current_stream({constant(call.ordinal)}) if stream is None else stream"
-        lines += [f"run(({', '.join(addresses)},), {stream})", f"return {result}"]
+        lines.append(f"run(({', '.join(addresses)},), {stream})")
+        lines += [f"{constant(mark)}(({names[index]},))" for index, mark in call.marks]
+        lines.append(f"return {result}")
     exec(_compiled("\n    ".join(lines)), scope)
     return scope["shortcut"]
 

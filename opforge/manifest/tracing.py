@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
+import numpy as np
 import torch
 
 from opforge.errors import ArgumentError
@@ -41,6 +42,8 @@ def call(key: str, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
             reals[name] = value
         elif isinstance(value, int) and not isinstance(value, bool):
             integers[name] = value
+        elif isinstance(value, np.ndarray):  # As Dynamo presents NumPy scalars too.
+            raise ArgumentError(f"{name} is a NumPy value, which cannot be compiled; pass a Python number or a tensor")
         elif value is not None:
             constants[name] = value.__str__() if name == "config" and not isinstance(value, str) else value
 

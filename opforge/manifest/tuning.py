@@ -4,7 +4,7 @@ import fcntl
 import json
 import os
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
@@ -48,18 +48,23 @@ def read_table(path: Path) -> Table:
         raise ArgumentError(f"{path} is not a tuning table that opforge can read: {error}") from None
 
 
-def add_winners(path: Path, winners: Iterable[Winner]) -> None:
+def add_winners(
+    path: Path, winners: Sequence[Winner], is_superseded: Callable[[Winner], bool] = lambda held: True
+) -> list[Winner]:
+    """Gives the entries that the table then holds for these classes."""
     folder = path.resolve().parent
     folder.mkdir(parents=True, exist_ok=True)
     # The lock is on the folder, since the file itself is replaced, and a lock file would litter a repository.
     lock = os.open(folder, os.O_RDONLY)
     try:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        table = read_table(path) | {winner[:3]: winner for winner in winners}
+        table = read_table(path)
+        table |= {new[:3]: new for new in winners if new[:3] not in table or is_superseded(table[new[:3]])}
         entries = ",\n".join(json.dumps(winner._asdict()) for winner in sorted(table.values()))
         replace_file(path, f'{{"format": "{FORMAT}", "version": {VERSION}, "entries": [\n{entries}\n]}}\n'.encode())
     finally:
         os.close(lock)
+    return [table[winner[:3]] for winner in winners]
 
 
 def choose(definition: Definition, problem: Problem, target: Target) -> Choice:

@@ -41,6 +41,16 @@ class Settings:
     save_workspace: str = "never"
     save_prefix: str = ""
 
+    def recorded(self) -> dict[str, Any]:
+        return {
+            "verification-enabled": self.verify,
+            "profiling-enabled": self.profile,
+            "use-cuda-graphs": self.schedule.use_graphs,
+            "seed": self.seed,
+            "dist": ",".join([self.distribution.kind, *(f"{k}:{v}" for k, v in self.distribution.settings.items())]),
+            "epsilon": self.leniency.epsilon,
+        }
+
 
 def example_call(definition: Definition, arguments: Mapping[str, Any]) -> Mapping[str, Any]:
     # JSON has no complex numbers, so rows hold them as text.
@@ -67,7 +77,8 @@ class Bench:
 
     def measure(self, rows: Sequence[Row]) -> Iterator[Row]:
         """Fills in rows that share an operation and its arguments, in their order."""
-        rows = [replace(row, device=self.device.target.name, environment=self.facts) for row in rows]
+        name, settings = self.device.target.name, self.settings.recorded()
+        rows = [replace(row, device=name, environment=self.facts, settings=settings) for row in rows]
         try:
             definition, call = call_of(rows[0])
             problem = definition.problem(**call)

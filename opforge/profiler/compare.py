@@ -1,7 +1,7 @@
 """Two sweeps, row against row."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Sequence
 from math import hypot
 from statistics import median
 from typing import NamedTuple
@@ -21,9 +21,11 @@ class Comparison(NamedTuple):
         return self.new_us / self.old_us - 1
 
 
-def compare(old: Iterable[Row], new: Iterable[Row], threshold: float) -> tuple[list[Comparison], list[Row]]:
+def compare(old: Sequence[Row], new: Sequence[Row], threshold: float) -> tuple[list[Comparison], list[Row]]:
     """The rows timed on both sides, and those timed in `old` alone."""
-    before, after = _by_key(old), _by_key(new)
+    # One device can be held against another, but several on a side are each held against themselves.
+    per_device = any(len({row.device for row in side}) > 1 for side in (old, new))
+    before, after = _by_key(old, per_device), _by_key(new, per_device)
     comparisons = []
     for key, rows in after.items():
         if key in before:
@@ -41,11 +43,11 @@ def _verdict(change: float, noise: float, threshold: float) -> str:
     return "same" if max(abs(change), noise) <= threshold else "unclear"
 
 
-def _by_key(rows: Iterable[Row]) -> dict[Hashable, list[Row]]:
-    grouped = defaultdict(list)
+def _by_key(rows: Sequence[Row], per_device: bool) -> dict[Hashable, list[Row]]:
+    grouped: dict[Hashable, list[Row]] = defaultdict(list)
     for row in rows:
         if row.is_ranked:
-            grouped[row.key].append(row)
+            grouped[row.key, per_device and row.device].append(row)
     return grouped
 
 

@@ -16,6 +16,10 @@ GOOD = ("passed", "not_verified")
 DISPOSITIONS = (*GOOD, *BAD, "not_supported", "not_run", "invalid_problem")
 
 
+def arguments_text(arguments: dict[str, Any]) -> str:
+    return " ".join(f"{name}={value}" for name, value in arguments.items() if value != "none")
+
+
 @dataclass
 class Row:
     problem: int
@@ -43,6 +47,8 @@ class Row:
     registers: int | None = None
     environment: dict[str, Any] = field(default_factory=dict)
     tags: dict[str, str] = field(default_factory=dict)
+    settings: dict[str, Any] = field(default_factory=dict)
+    """The flags that decide what a row means."""
 
     @property
     def problem_key(self) -> tuple[str, tuple[tuple[str, Any], ...]]:
@@ -71,7 +77,7 @@ class Row:
 
     @property
     def problem_text(self) -> str:
-        return " ".join(f"{name}={value}" for name, value in self.arguments.items() if value != "none")
+        return arguments_text(self.arguments)
 
     @property
     def label(self) -> str:

@@ -1,6 +1,7 @@
 """Writes rows as they arrive: JSON Lines, cutlass_profiler's CSV, and JUnit XML."""
 
 import csv
+import fcntl
 import io
 import os
 import re
@@ -21,45 +22,49 @@ _TRAILING = (
 
 
 class GrowingFile:
-    """Holds whole records only. Nothing is touched until the first record comes."""
+    """Holds whole records only, even with several writers. Nothing is touched until the first record comes."""
 
-    def __init__(self, path: Path, header: str, keep_bytes: int | None) -> None:
+    def __init__(self, path: Path, header: str, keep: bool) -> None:
         require_writable(path)
-        self.path, self.header, self.keep_bytes = path, header, keep_bytes
-        self.started = False
+        self.path, self.header, self.replaces = path, header, not keep
 
     def add(self, record: str) -> None:
-        if not self.started and self.keep_bytes is None and self.path.is_file():
+        if self.replaces and self.path.is_file():
             self.path.replace(f"{self.path}~")
+        self.replaces = False
         with self.path.open("a+b", buffering=0) as file:
-            if not self.started and self.keep_bytes is not None:
-                file.truncate(self.keep_bytes)
+            fcntl.flock(file, fcntl.LOCK_EX)
             end = file.seek(0, os.SEEK_END)
-            lead = self.header if end == 0 else "" if os.pread(file.fileno(), 1, end - 1) == b"\n" else "\n"
-            data = (lead + record).encode(errors="backslashreplace")
+            if end and os.pread(file.fileno(), 1, end - 1) != b"\n":
+                torn = self.torn_bytes()
+                end, record = file.truncate(end - torn), record if torn else "\n" + record
+            data = (record if end else self.header + record).encode(errors="backslashreplace")
             try:
                 while data:
                     data = data[file.write(data) :]
             except OSError as error:
-                if self.path.is_file():
-                    file.truncate(end)
+                file.truncate(end)
                 raise OSError(error.errno, error.strerror, str(self.path)) from None
-        self.started = True
+
+    def torn_bytes(self) -> int:
+        """How much to drop of a last line that has no line end."""
+        return 0
 
 
 def require_writable(path: Path) -> None:
-    if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+    if path.exists() and not path.is_file():
+        raise ArgumentError(f"{path} is not a regular file")
+    if not os.access(path if path.exists() else path.parent, os.W_OK):
         raise ArgumentError(f"{path} cannot be written; does its folder exist?")
 
 
-class JsonSink:
+class JsonFile(GrowingFile):
     def __init__(self, path: Path, keep: bool) -> None:
-        exists = path.is_file() and path.stat().st_size > 0
-        self.earlier, torn = read_lines(path) if exists else ([], b"")
-        self.file = GrowingFile(path, HEADER, path.stat().st_size - len(torn) if exists and keep else None)
+        super().__init__(path, HEADER, keep)
+        self.earlier = read_lines(path)[0] if path.is_file() and path.stat().st_size else []
 
-    def add(self, row: Row) -> None:
-        self.file.add(row.line())
+    def torn_bytes(self) -> int:
+        return len(read_lines(self.path)[1])
 
 
 class CsvSink:
@@ -70,10 +75,9 @@ class CsvSink:
             for tag in tags:
                 if columns.count(tag) > 1:
                     raise ArgumentError(f"the tag {tag!r} has the name of another column")
-            size = path.stat().st_size if append and path.is_file() else 0
-            if size:
+            if append and path.is_file() and path.stat().st_size:
                 _require_header(path, [_as_text(column) for column in columns])
-            self.files[kind] = GrowingFile(path, _csv_line(columns), size or None)
+            self.files[kind] = GrowingFile(path, _csv_line(columns), append)
 
     def add(self, row: Row) -> None:
         rate = row.flops / row.runtime_ms / 1e6 if row.runtime_ms else None

@@ -14,6 +14,7 @@ from opforge.generator import Flag
 from opforge.manifest.operation import Operation, definition_of
 from opforge.manifest.patterns import matches
 from opforge.manifest.registry import MANIFEST, families
+from opforge.profiler.results import arguments_text
 
 MOST_JOBS = 100_000
 _LARGEST = 2**62
@@ -27,6 +28,9 @@ class Job(NamedTuple):
     problem: int
     operation: Operation
     arguments: dict[str, Any]
+
+    def __str__(self) -> str:
+        return f"{self.operation.name} at {arguments_text(self.arguments)}"
 
 
 def select_operations(

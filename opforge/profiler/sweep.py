@@ -2,6 +2,7 @@
 
 import multiprocessing
 import signal
+import time
 from collections import deque
 from collections.abc import Collection, Hashable, Iterator, Sequence
 from contextlib import suppress
@@ -11,13 +12,15 @@ from pathlib import Path
 from typing import Any
 
 from opforge.errors import ArgumentError, ArgumentTypeError, DeviceError, OpforgeError, TooLargeError
-from opforge.generator import Target
+from opforge.generator import Problem, Target
 from opforge.manifest import loader
 from opforge.manifest.compilers import host_compiler
+from opforge.manifest.operation import definition_of
 from opforge.manifest.plugins import load_plugins
-from opforge.profiler.bench import Bench, Settings, call_of
+from opforge.profiler.bench import Bench, Settings, example_call
 from opforge.profiler.results import Row
 from opforge.profiler.space import Job, select_configurations
+from opforge.profiler.tune import is_stale
 from opforge.profiler.workspace import traffic
 from opforge.runtime.device import open_device
 from opforge.runtime.emulator import Emulator
@@ -46,7 +49,10 @@ class Candidates:
             list(map(str, select_configurations(operation, patterns))) if patterns or not self.configurations else []
         )
         if DEFAULT in self.configurations:
-            names.append(_default_name(blank, target))
+            chosen = (
+                DEFAULT if why_invalid(job) else definition_of(operation).choose(_problem(job), target).configuration
+            )
+            names.append(str(chosen))
         ours = [(name, pdl) for name in dict.fromkeys(names) for pdl in self.pdl or [target.arch >= 90]]
         return [
             replace(blank, provider=provider, configuration=name, cache=cache, pdl=pdl)
@@ -56,12 +62,17 @@ class Candidates:
         ]
 
 
-def _default_name(row: Row, target: Target) -> str:
+def why_invalid(job: Job) -> str | None:
     try:
-        definition, call = call_of(row)
-        return str(definition.choose(definition.problem(**call), target).configuration)
-    except (ArgumentError, ArgumentTypeError):
-        return DEFAULT  # The worker reports the problem as invalid.
+        _problem(job)
+    except (ArgumentError, ArgumentTypeError) as error:
+        return str(error)
+    return None
+
+
+def _problem(job: Job) -> Problem:
+    definition = definition_of(job.operation)
+    return definition.problem(**example_call(definition, job.arguments))
 
 
 class Worker:
@@ -87,23 +98,26 @@ class Worker:
         self.target, self.free_bytes = message
 
     def submit(self, rows: Sequence[Row]) -> None:
-        self.pending = deque(rows)
+        self.pending, self.heard_at = deque(rows), time.monotonic()
         with suppress(ConnectionError):  # receive() finds that it has died.
             self.connection.send(rows)
 
-    def receive(self) -> Iterator[Row]:
+    def receive(self, *, hung: bool) -> Iterator[Row]:
         try:
+            if hung:
+                self.process.kill()
             row, survived = self.connection.recv()
         except (EOFError, ConnectionError):
             self.process.join()
-            status = f"its process ended with status {self.process.exitcode}"
+            status = "it ran past --row-timeout" if hung else f"its process ended with status {self.process.exitcode}"
             row, survived = (
                 replace(self.pending[0], device=self.target.name, disposition="failed", status=status),
                 False,
             )
+        self.heard_at = time.monotonic()
         self.pending.popleft()
         yield row
-        if not survived:
+        if hung or not survived:
             self.stop()
             self.start()
             self.await_ready()
@@ -167,9 +181,10 @@ class Sweep:
         candidates: Candidates,
         settings: Settings,
         ordinals: Sequence[int | None],
-        plugins: Sequence[Path] = (),
+        plugins: Sequence[Path],
+        row_seconds: float,
     ) -> None:
-        self.jobs, self.candidates = jobs, candidates
+        self.jobs, self.candidates, self.settings, self.row_seconds = jobs, candidates, settings, row_seconds
         self.workers = [Worker(ordinal, settings, plugins) for ordinal in ordinals]
         try:
             for worker in self.workers:
@@ -187,6 +202,21 @@ class Sweep:
     def __exit__(self, *exception: Any) -> None:
         for worker in self.workers:
             worker.stop()
+
+    def require_same_conditions(self, earlier: Sequence[Row], path: Path) -> None:
+        """Rows can stand in for this sweep's only if they were measured as its own would be."""
+        for row in earlier:
+            changed = [
+                f"--{name}"
+                for name, value in self.settings.recorded().items()
+                if row.settings.get(name, value) != value
+            ]
+            changed += ["--tags"] * (row.tags != self.candidates.tags)
+            changed += ["device"] * all(row.device != worker.target.name for worker in self.workers)
+            if row.provider == "opforge" and row.source_hash:
+                changed += ["kernel source"] * is_stale(row.operation, row.configuration, row.source_hash)
+            if changed:
+                raise ArgumentError(f"{path} cannot be resumed, as it was measured with another {changed[0]}")
 
     def row_count(self) -> int:
         counts: dict[str, int] = {}
@@ -209,22 +239,15 @@ class Sweep:
             busy = {worker.connection: worker for worker in self.workers if worker.pending}
             if not busy:
                 return
-            for connection in wait(busy):
-                worker = busy[connection]  # type: ignore[index]
-                for row in worker.receive():
-                    yield row, not worker.pending
+            ready = wait(busy, timeout=1)
+            for connection, worker in busy.items():
+                if connection in ready or time.monotonic() - worker.heard_at > self.row_seconds:
+                    for row in worker.receive(hung=connection not in ready):
+                        yield row, not worker.pending
 
     def _refuse_too_large(self) -> None:
         room = min(Emulator().free_bytes() // 2, *(worker.free_bytes for worker in self.workers))
         for job in self.jobs:
-            row = Row(job.problem, "", job.operation.kind, job.operation.name, job.arguments, "", "", False)
-            try:
-                definition, call = call_of(row)
-                needed = sum(traffic(definition, definition.problem(**call)))
-            except (ArgumentError, ArgumentTypeError):
-                continue
+            needed = 0 if why_invalid(job) else sum(traffic(definition_of(job.operation), _problem(job)))
             if needed > room:
-                raise TooLargeError(
-                    f"{row.operation} at {row.problem_text} needs {needed / 1e9:,.1f} GB; "
-                    f"there is memory for {room / 1e9:,.1f} GB"
-                )
+                raise TooLargeError(f"{job} needs {needed / 1e9:,.1f} GB; there is memory for {room / 1e9:,.1f} GB")

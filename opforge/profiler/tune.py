@@ -4,6 +4,10 @@ from collections import defaultdict
 from collections.abc import Iterable
 from statistics import geometric_mean
 
+from opforge.errors import UnknownNameError
+from opforge.generator import render
+from opforge.manifest.operation import definition_of, named_configuration
+from opforge.manifest.registry import MANIFEST
 from opforge.manifest.tuning import Winner
 from opforge.profiler.results import BAD, Row
 
@@ -28,3 +32,17 @@ def pick_winners(rows: Iterable[Row]) -> list[Winner]:
                 Winner(device, operation, problem_class, *best, round(geometric_mean(times[best].values()), 3))
             )
     return winners
+
+
+def is_superseded(held: Winner, rows: Iterable[Row]) -> bool:
+    """An entry gives way once it is stale, or has been measured against the new winner."""
+    measured = any((row.device, row.operation, row.problem_class, row.configuration) == held[:4] for row in rows)
+    return measured or is_stale(held.operation, held.configuration, held.source_hash)
+
+
+def is_stale(operation: str, configuration: str, source_hash: str) -> bool:
+    try:
+        found = MANIFEST.get(operation)
+        return render.source_hash(definition_of(found), named_configuration(found, configuration)) != source_hash
+    except UnknownNameError:
+        return True

@@ -11,7 +11,7 @@ ENTRY = Entry("kernel", "copy", Parameters("Arguments", FIELDS), 32)
 class Copy(Definition):
     name, description, elements = "faulty_copy", "out = x", ()
     template = Path(__file__).with_suffix(".cu.j2")
-    configurations = ("first", "crashes", "wrong", "unwritten", "overruns", "uncompilable", "last")
+    configurations = ("first", "crashes", "wrong", "unwritten", "overruns", "uncompilable", "hangs", "last")
 
     def entries(self, configuration):
         return [ENTRY]

@@ -33,6 +33,12 @@ class Library(ABC):
     has_current_stream = True
     """If not, `acquire` and `publish` order its work against ours."""
 
+    mark_written: Callable[[tuple[Any, ...]], None] | None = None
+    """Tells the library that these arrays of its own have new contents."""
+
+    moves_memory = False
+    """Whether an array object can be given other memory."""
+
     @abstractmethod
     def describe(self, name: str, array: Any) -> Array: ...
 
@@ -49,8 +55,11 @@ class Library(ABC):
         """A function of a GPU's number that gives the library's current stream there."""
         return lambda ordinal: 0
 
-    def guard(self, variable: str, array: Any, constant: Callable[[Any], str], *, with_shape: bool) -> Guard | None:
-        """The test that `variable` is laid out as `array` is. `constant` names a value for the test to use."""
+    def guard(self, variable: str, array: Any, constant: Callable[[Any], str], *, is_first: bool) -> Guard | None:
+        """The test that `variable` is laid out as `array` is. `constant` names a value for the test to use.
+
+        A call's first argument has had its shape tested, and also tests what is the same for all of them.
+        """
         return None
 
     def acquire(self, array: Any, stream: int) -> Any:
