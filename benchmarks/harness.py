@@ -6,6 +6,7 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache
+from statistics import geometric_mean
 from typing import Any
 
 import opforge
@@ -65,6 +66,17 @@ def measure(rows: Sequence[Row], floor: bool = False) -> dict[str, Row]:
     return measured
 
 
+def never_behind(what: str, results: list[dict[str, Row]], peers: Sequence[str]) -> None:
+    ratios = {
+        r["opforge"].problem_text: min(r[p].microseconds for p in peers if p in r and r[p].is_ranked)
+        / r["opforge"].microseconds
+        for r in results
+    }
+    worst = min(ratios, key=ratios.__getitem__)
+    figure = f"least {ratios[worst]:.3f}x at {worst}; geometric mean {geometric_mean(ratios.values()):.2f}x"
+    target(f"{what}: never under 0.95x the fastest peer", figure, ratios[worst] >= 0.95)
+
+
 def host_microseconds(*calls: Callable[[], Any]) -> list[float]:
     """Each call's median host time, in bursts that take turns and are too short to fill the launch queue."""
     samples: list[list[float]] = [[] for _ in calls]
@@ -102,7 +114,10 @@ def _forget_tuning() -> None:
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
     from torch._inductor.runtime.autotune_cache import AutotuneCache
 
-    AutotuneCache.save = lambda *arguments, **keywords: None
+    def save(*arguments: Any, **keywords: Any) -> None:
+        """Under this name, since compiled graphs pickle a reference to it."""
+
+    AutotuneCache.save = save
 
 
 def _compile(row: Row) -> None:

@@ -1,14 +1,7 @@
 """A plugin that gives every split-K problem 5% more rows than it is recorded with, and so makes it 5% slower."""
 
-from typing import Any
+import opforge
+from opforge.manifest.operation import definition_of
 
-from opforge.families.split_k.definition import SplitK
-
-_honest = SplitK.example
-
-
-def _padded(self: SplitK, m: int, **arguments: Any) -> Any:
-    return _honest(self, round(m * 1.05), **arguments)
-
-
-SplitK.example = _padded
+for definition in map(definition_of, opforge.find("reduce_add")):
+    definition.example = lambda m, honest=definition.example, **rest: honest(m=round(m * 1.05), **rest)

@@ -16,9 +16,12 @@ from opforge.runtime.device import open_device, view
 
 
 def sanitize(names: Sequence[str]) -> None:
+    """Each is an operation's name, or a file whose GPU tests to run."""
+
     def run(tool: str, name: str) -> subprocess.CompletedProcess[str]:
         command = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=1", "--report-api-errors=no"]
-        command += [sys.executable, "-m", "benchmarks.sanitize", "--launch", name]
+        module = ["pytest", "-q", "-m", "gpu"] if name.endswith(".py") else ["benchmarks.sanitize", "--launch"]
+        command += [sys.executable, "-m", *module, name]
         return subprocess.run(command, capture_output=True, text=True, check=False)
 
     runs = list(product(("memcheck", "racecheck"), names))

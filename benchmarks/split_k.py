@@ -49,15 +49,15 @@ def against_peers(seed: int, json_path: Path | None) -> None:
     for key, least in (("no_pdl", 1.8), ("opforge", 2.0)):
         mean = geometric_mean(r["cutlass"].microseconds / r[key].microseconds for r in results)
         target(f"at least {least}x CUTLASS, pdl {'off' if key == 'no_pdl' else 'on'}", f"{mean:.3f}x", mean >= least)
-    _never_behind("the suite", results)
+    harness.never_behind("the suite", results, PEERS)
     results = [measure(rows, floor=True) for rows in others]
     _print(results, (*PEERS, "opforge"))
-    _never_behind("random shapes", results)
+    harness.never_behind("random shapes", results, PEERS)
 
 
 def other_operations() -> None:
     for types in ("f32_f32_f32", "f32_f32_bf16", "f16_f16_f16", "f64_f64_f64", "cf32_cf32_cf32"):
-        _never_behind(types, [measure(rows_for(PLAIN + types, shape, ["cutlass"])) for shape in SUITE])
+        harness.never_behind(types, [measure(rows_for(PLAIN + types, shape, ["cutlass"])) for shape in SUITE], PEERS)
 
 
 def _print(results: list[dict[str, Row]], columns: tuple[str, ...]) -> None:
@@ -67,17 +67,6 @@ def _print(results: list[dict[str, Row]], columns: tuple[str, ...]) -> None:
         for ours in [r["opforge"]]
     ]
     table(["m", "n", "partitions", *columns, "floor"], lines)
-
-
-def _never_behind(what: str, results: list[dict[str, Row]]) -> None:
-    ratios = {
-        r["opforge"].problem_text: min(r[p].microseconds for p in PEERS if p in r and r[p].is_ranked)
-        / r["opforge"].microseconds
-        for r in results
-    }
-    worst = min(ratios, key=ratios.__getitem__)
-    figure = f"least {ratios[worst]:.3f}x at {worst}; geometric mean {geometric_mean(ratios.values()):.2f}x"
-    target(f"{what}: never under 0.95x the fastest peer", figure, ratios[worst] >= 0.95)
 
 
 def costs() -> None:

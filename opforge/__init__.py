@@ -4,11 +4,20 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
-__all__ = ["Manifest", "OpforgeError", "find", "get", "register_activation", "split_k_reduce"]
+__all__ = [
+    "Manifest",
+    "OpforgeError",
+    "device_header",
+    "find",
+    "get",
+    "reduce",
+    "register_activation",
+    "split_k_reduce",
+]
 
 if TYPE_CHECKING:
     from opforge.errors import OpforgeError
-    from opforge.functions import Manifest, find, get, register_activation, split_k_reduce
+    from opforge.functions import Manifest, device_header, find, get, reduce, register_activation, split_k_reduce
 
 
 def __getattr__(name: str) -> Any:

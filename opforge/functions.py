@@ -6,17 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from opforge.errors import ArgumentError, ArgumentTypeError, CompileError
-from opforge.families import split_k
+from opforge.errors import ArgumentError, ArgumentTypeError, CompileError, unknown_name
+from opforge.families import axis_reduce, split_k
 from opforge.families.activations import ACTIVATIONS, user_activation
 from opforge.generator import element_type, render
 from opforge.manifest.compilers import compile_for_gpu
 from opforge.manifest.dynamo import run_while_tracing
 from opforge.manifest.operation import Operation
-from opforge.manifest.registry import MANIFEST, Manifest
+from opforge.manifest.registry import MANIFEST, Manifest, families
 from opforge.runtime.arrays import describe
 
-__all__ = ["Manifest", "find", "get", "register_activation", "split_k_reduce"]
+__all__ = ["Manifest", "device_header", "find", "get", "reduce", "register_activation", "split_k_reduce"]
 
 
 def get(name: str) -> Operation:
@@ -46,24 +46,47 @@ def split_k_reduce(workspace: Any, *, out_dtype: Any = None, activation: str | N
     The output has `out_dtype`, else the type of `out`, else the workspace's. The other keywords are the operation's:
     axis, source, alpha, beta, bias, weights, scale, amax, the activation's parameters, out, config, stream and pdl.
     """
-    if out_dtype is None and keywords.get("out") is not None:
-        out_dtype = _dtype("out", keywords["out"])
-    return MANIFEST.get(_split_k_name(_dtype("workspace", workspace), out_dtype, activation))(workspace, **keywords)
+    name = _operation_name("split_k", _dtype("workspace", workspace), _out_dtype(out_dtype, keywords), activation)
+    return MANIFEST.get(name)(workspace, **keywords)
+
+
+def reduce(x: Any, op: str, axis: Any = None, *, out_dtype: Any = None, **keywords: Any) -> Any:
+    """NumPy's sum, prod, max, min, mean, argmax, argmin, all or any of x, over None, one axis or a tuple of them.
+
+    The output has x's type, unless `out_dtype` or `out` widens it. The other keywords are the operation's: keepdims,
+    out, config, stream and pdl.
+    """
+    name = _operation_name("axis_reduce", _dtype("x", x), _out_dtype(out_dtype, keywords), op)
+    return MANIFEST.get(name)(x, axis, **keywords)
+
+
+def device_header(name: str) -> str:
+    """Self-contained CUDA C++ for your own kernels: the device functions that opforge's kernels use."""
+    headers = {key: path for family in families().values() for key, path in family.headers.items()}
+    if name not in list(headers):
+        raise unknown_name("device header", name, headers)
+    return render.verbatim(headers[name]) + "\n"
 
 
 @run_while_tracing
-def _split_k_name(*choices: Any) -> str:
+def _operation_name(*choices: Any) -> str:
     try:
-        return _choose_split_k(*choices)
+        return _choose_operation(*choices)
     except TypeError:  # Perhaps from the cache, on a value that it cannot hash.
-        return _choose_split_k.__wrapped__(*choices)
+        return _choose_operation.__wrapped__(*choices)
 
 
 @cache
-def _choose_split_k(workspace_dtype: Any, out_dtype: Any, activation: Any) -> str:
-    workspace = element_type(workspace_dtype, "workspace")
-    output = workspace if out_dtype is None else element_type(out_dtype, "out_dtype")
-    return split_k.operation_name(workspace, output, activation)
+def _choose_operation(kind: str, dtype: Any, out_dtype: Any, variant: Any) -> str:
+    output = None if out_dtype is None else element_type(out_dtype, "out_dtype")
+    if kind == "axis_reduce":
+        return axis_reduce.operation_name(variant, element_type(dtype, "x"), output)
+    workspace = element_type(dtype, "workspace")
+    return split_k.operation_name(workspace, output or workspace, variant)
+
+
+def _out_dtype(out_dtype: Any, keywords: dict[str, Any]) -> Any:
+    return _dtype("out", keywords["out"]) if out_dtype is None and keywords.get("out") is not None else out_dtype
 
 
 def _dtype(name: str, array: Any) -> Any:

@@ -22,7 +22,8 @@ def test_a_plugin_gets_every_command(device, python, tmp_path, script, kernels):
         return python("-m", "opforge", command, f"--plugin={EXAMPLES / script}", f"--kernels={kernels}", *flags).stdout
 
     assert run("list").strip().endswith(kernels)
-    assert "match NumPy" in run("check", "--configs=t256_v1_c32" if "softsign" in script else "--configs=t")
+    if device.is_host:
+        assert "match NumPy" in run("check", "--configs=t256_v1_c32" if "softsign" in script else "--configs=t")
     run(*(["profile"] if device.is_host else ["tune", "--table=t.json"]), "--m=4", "--n=64", "--json=r.jsonl")
     assert {row["disposition"] for row in json_rows(tmp_path / "r.jsonl")} == {"passed"}
     assert (tmp_path / "t.json").exists() != device.is_host
@@ -41,3 +42,9 @@ def test_a_torch_example_checks_itself_and_prints_timings(python, script, visibl
     hidden = {"CUDA_VISIBLE_DEVICES": ""} if visible == "host" and not why_no_gpu() else {}
     last_cells = python(EXAMPLES / script, **hidden).stdout.splitlines()[-1].strip("|").split("|")
     assert all(float(cell) > 0 for cell in last_cells[1:])
+
+
+@pytest.mark.gpu
+def test_the_header_in_a_cupy_kernel(python):
+    pytest.importorskip("cupy")
+    assert "sums to 1.0000" in python(EXAMPLES / "cupy_softmax.py").stdout

@@ -17,7 +17,16 @@ BOTH = np.ones(32, np.float32)
 
 
 def test_the_public_names():
-    assert opforge.__all__ == ["Manifest", "OpforgeError", "find", "get", "register_activation", "split_k_reduce"]
+    assert opforge.__all__ == [
+        "Manifest",
+        "OpforgeError",
+        "device_header",
+        "find",
+        "get",
+        "reduce",
+        "register_activation",
+        "split_k_reduce",
+    ]
     assert all(getattr(opforge, name) for name in opforge.__all__)
 
 

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -165,6 +165,9 @@ class Definition(ABC):
     def check_calls(self) -> Iterable[Mapping[str, Any]]:
         """Small, awkward calls for `opforge check`. Every configuration must be able to run at least one."""
 
+    def condition(self, name: str, values: np.ndarray, problem: Any) -> None:  # noqa: B027
+        """Adjusts an input's random values in place, where they would make a poor test."""
+
     def writes(self, name: str) -> bool:
         return name in self.outputs or name in self.updated
 
@@ -181,6 +184,8 @@ class Family:
     kind: str
     flags: Sequence[Flag]
     definitions: Callable[[], Iterable[Definition]]
+    headers: Mapping[str, str] = field(default_factory=dict)
+    """Device code for users' own kernels: `opforge.device_header`'s names, and their files under templates/."""
 
 
 def size_class(extent: int) -> str:

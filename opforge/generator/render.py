@@ -71,6 +71,11 @@ def kernels(definition: Definition, configuration: Any) -> list[Kernel]:
     return [kernel(definition, configuration, entry) for entry in definition.entries(configuration)]
 
 
+@cache
+def verbatim(name: str) -> str:
+    return (TEMPLATES / name).read_text(encoding="utf-8").rstrip()
+
+
 _ENVIRONMENT = Environment(
     loader=FileSystemLoader(TEMPLATES),
     undefined=StrictUndefined,
@@ -79,7 +84,7 @@ _ENVIRONMENT = Environment(
     keep_trailing_newline=True,
     auto_reload=False,
 )
-_ENVIRONMENT.globals["verbatim"] = cache(lambda name: (TEMPLATES / name).read_text(encoding="utf-8").rstrip())
+_ENVIRONMENT.globals["verbatim"] = verbatim
 
 
 @cache

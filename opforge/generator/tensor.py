@@ -68,14 +68,17 @@ class Mode(NamedTuple):
     strides: dict[str, int]
 
 
-def coalesce(shape: Sequence[int], strides: Mapping[str, Sequence[int]]) -> list[Mode]:
-    """The fewest loops that visit `shape`, innermost first, in the memory order of the first tensor."""
+def coalesce(shape: Sequence[int], strides: Mapping[str, Sequence[int]], *, keep_order: bool = False) -> list[Mode]:
+    """The fewest loops that visit `shape`, innermost first, in the first tensor's memory order or else row-major."""
     modes = [
         Mode(extent, {name: along[axis] for name, along in strides.items()})
         for axis, extent in enumerate(shape)
         if extent != 1
     ]
-    modes.sort(key=lambda mode: [abs(stride) or float("inf") for stride in mode.strides.values()])
+    if keep_order:
+        modes.reverse()
+    else:
+        modes.sort(key=lambda mode: [abs(stride) or float("inf") for stride in mode.strides.values()])
     merged: list[Mode] = []
     for mode in modes:
         if merged and all(mode.strides[name] == merged[-1].extent * merged[-1].strides[name] for name in strides):

@@ -74,11 +74,16 @@ class TVTiler:
             width = wider
         return width
 
-    def declaration(self, name: str, coordinates: Sequence[str], *, stores: bool = False) -> str:
-        """A C++ struct whose functions give, per tile mode, the coordinate at which a thread's access starts."""
+    def declaration(
+        self, name: str, coordinates: Sequence[str], *, stores: bool = False, widest: int | None = None
+    ) -> str:
+        """A C++ struct whose functions give, per tile mode, the coordinate at which a thread's access starts.
+
+        `widest` limits the elements of an access, for memory that is less aligned than the layout.
+        """
         if stores and self.shares_values:
             raise ArgumentError(f"layout_tv {self.layout_tv} shares elements between threads, so it cannot store")
-        vector = self.vector
+        vector = min(self.vector, widest or self.vector)
         lines = [
             f"// Thread-value layout {self.layout_tv} over the tile {self.shape}.",
             f"struct {name} {{",

@@ -17,7 +17,9 @@ from opforge.errors import ArgumentError, CompileError, MissingToolError
 from opforge.generator.render import TEMPLATES, Kernel
 from opforge.manifest.cache import cached
 
+# A fortified _longjmp refuses to change stacks.
 _HOST_FLAGS = "-std=c++17 -O1 -shared -fPIC -fvisibility=hidden -ffp-contract=off -fno-strict-aliasing -w"
+_HOST_FLAGS += " -U_FORTIFY_SOURCE"
 
 
 @dataclass(frozen=True)

@@ -80,6 +80,7 @@ class Workspace:
                     (slots.high - slots.low) // tensor.element.size, tensor.element.dtype
                 )
                 (distribution or Distribution()).fill(span, (seed, number))
+                definition.condition(name, span, self.problem)
                 self.inputs[name] = view(tensor, span.ctypes.data - slots.low, span)
                 slots.upload(span)
             slots.replicate()

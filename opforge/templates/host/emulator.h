@@ -1,6 +1,7 @@
 // Runs generated CUDA source on the host: one block at a time, each thread a fiber, each access checked.
 #define OPFORGE_HOST
 #include <math.h>
+#include <setjmp.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -13,6 +14,7 @@
 #define __shared__ static
 #define __launch_bounds__(...)
 #define __syncthreads() emulator::barrier(__LINE__)
+#define __shfl_sync emulator::shuffle
 
 static uint3 threadIdx, blockIdx;
 static dim3 blockDim, gridDim;
@@ -25,6 +27,9 @@ inline double __dmul_rn(double a, double b) { return a * b; }
 inline double __fma_rn(double a, double b, double c) { return fma(a, b, c); }
 inline int __float_as_int(float x) { int bits; memcpy(&bits, &x, 4); return bits; }
 inline float __int_as_float(int bits) { float x; memcpy(&x, &bits, 4); return x; }
+inline unsigned __funnelshift_r(unsigned low, unsigned high, unsigned bits) {
+  return ((unsigned long long)high << 32 | low) >> bits % 32;
+}
 inline unsigned __umulhi(unsigned a, unsigned b) { return (unsigned long long)a * b >> 32; }
 inline unsigned long long __umul64hi(unsigned long long a, unsigned long long b) { return (__uint128_t)a * b >> 64; }
 
@@ -57,12 +62,13 @@ struct Request {
 };
 
 struct Copy { void* to; const void* from; int bytes, group; };
-enum class State { kReady, kAtBarrier, kDone };
+enum class State { kReady, kAtBarrier, kAtShuffle, kDone };
 struct Thread {
   State state;
   int barrier_line, first_copy, end_copy, group;
   bool has_waited;
-  ucontext_t context;
+  unsigned shuffle_mask, shuffle_lane, offered, received;
+  jmp_buf context;
   Copy copies[kMostCopies];
 };
 
@@ -72,11 +78,16 @@ static Thread threads[kMostThreads];
 static Thread* current;
 static int thread_count, started;
 static long long block_number;
-static ucontext_t scheduler;
+// ucontext only starts a fiber: it makes a system call on every switch, and _longjmp does not.
+static jmp_buf scheduler;
 static char fault[256];
 alignas(16) static char stacks[kMostThreads][kStackBytes];
 alignas(16) static char shared[kMostSharedBytes];
 static bool written[kMostSharedBytes];
+
+__attribute__((noinline)) static void switch_from(jmp_buf here, jmp_buf there) {
+  if (!_setjmp(here)) _longjmp(there, 1);
+}
 
 // Never returns: the fiber is abandoned.
 static void fail(const char* format, ...) {
@@ -85,7 +96,7 @@ static void fail(const char* format, ...) {
   const int length = vsnprintf(fault, sizeof(fault), format, arguments);
   va_end(arguments);
   snprintf(fault + length, sizeof(fault) - length, " (block %lld, thread %d)", block_number, int(current - threads));
-  setcontext(&scheduler);
+  _longjmp(scheduler, 1);
 }
 
 __attribute__((noinline)) static void check(const void* pointer, int bytes, bool writes) {
@@ -133,7 +144,34 @@ inline void wait_for_copies(int pending) {
 inline void barrier(int line) {
   current->state = State::kAtBarrier;
   current->barrier_line = line;
-  swapcontext(&current->context, &scheduler);
+  switch_from(current->context, scheduler);
+}
+
+inline unsigned shuffle(unsigned mask, unsigned value, int lane) {
+  Thread* const self = current;
+  if (!(mask >> (self - threads) % 32 & 1) || !(mask >> lane % 32 & 1)) fail("a shuffle's lane is outside its mask");
+  self->state = State::kAtShuffle, self->shuffle_mask = mask, self->shuffle_lane = lane % 32, self->offered = value;
+  switch_from(self->context, scheduler);
+  return self->received;
+}
+
+// Lets each warp go on whose masked lanes have all come to a shuffle; gives whether there was one.
+static bool release_shuffles() {
+  bool released = false;
+  for (int t = 0; t < thread_count; ++t) {
+    if (threads[t].state != State::kAtShuffle) continue;
+    Thread* const warp = threads + t / 32 * 32;
+    unsigned arrived = 0;
+    for (int lane = 0; lane < 32 && warp + lane < threads + thread_count; ++lane) {
+      if (warp[lane].state == State::kAtShuffle && warp[lane].shuffle_mask == threads[t].shuffle_mask) arrived |= 1u << lane;
+    }
+    if (arrived != threads[t].shuffle_mask) continue;
+    for (int lane = 0; lane < 32; ++lane) {
+      if (arrived >> lane & 1) warp[lane].received = warp[warp[lane].shuffle_lane].offered, warp[lane].state = State::kReady;
+    }
+    released = true;
+  }
+  return released;
 }
 
 static uint3 unflatten(long long number, dim3 extents) {
@@ -156,12 +194,17 @@ static void run_new_threads() {
     kernel(request.parameters);
     current->state = State::kDone;
   }
-  setcontext(&scheduler);
+  _longjmp(scheduler, 1);
 }
 
 // Whether any thread can go on.
 static bool release_barrier() {
-  for (int t = 1; t < thread_count; ++t) {
+  if (release_shuffles()) return true;
+  for (int t = 0; t < thread_count; ++t) {
+    if (threads[t].state == State::kAtShuffle) {
+      snprintf(fault, sizeof(fault), "divergent shuffle: thread %d of block %lld waits for a lane", t, block_number);
+      return false;
+    }
     const bool waits = threads[t].state == State::kAtBarrier;
     if (threads[t].state != threads[0].state || (waits && threads[t].barrier_line != threads[0].barrier_line)) {
       snprintf(fault, sizeof(fault), "divergent barrier: threads 0 and %d of block %lld part ways", t, block_number);
@@ -182,12 +225,12 @@ static void run_block() {
     fiber.uc_stack.ss_sp = stacks[started];
     fiber.uc_stack.ss_size = kStackBytes;
     makecontext(&fiber, run_new_threads, 0);
-    swapcontext(&scheduler, &fiber);
+    if (!_setjmp(scheduler)) setcontext(&fiber);
   }
   while (!*fault && release_barrier()) {
     for (int turn = 0; turn < thread_count && !*fault; ++turn) {
       select(turn);
-      if (current->state == State::kReady) swapcontext(&scheduler, &current->context);
+      if (current->state == State::kReady) switch_from(scheduler, current->context);
     }
   }
 }
