@@ -31,6 +31,10 @@ def test_work_before_and_after_the_call_keeps_its_order(device, place):
         assert (out + clobber[0] == 8 * value).all()
 
 
+def test_a_reduction_with_scratch_memory():
+    assert opforge.reduce(jax.device_put(np.ones(100_000, "f"), jax.devices("cpu")[0]), "sum") == 100_000
+
+
 def test_what_jax_does_not_allow_is_refused():
     w = jnp.ones((2, 8))
     with pytest.raises(ValueError, match="out is read-only"):

@@ -48,6 +48,7 @@ def speedup(axes: Axes, rows: Sequence[Row]) -> None:
     axes.axhline(1, color="0.4", linewidth=1)
     axes.set_yscale("log", base=2)
     axes.yaxis.set_major_formatter(FormatStrFormatter("%gx"))
+    axes.set_ylim(top=axes.get_ylim()[1] * 1.8)  # Room for the legend.
     _finish(axes, "Speed-up of opforge", "bytes read and written", "peer's time / opforge's")
 
 

@@ -37,7 +37,10 @@ class Adapter(Library):
         return self._array(name, seen.ptr, seen.dtype, seen.shape, byte_strides, _ordinal(seen), not seen.readonly)
 
     def empty(self, like: Any, tensor: Tensor, stream: int | None) -> Any:
-        raise ArgumentTypeError(f"opforge cannot allocate arrays of type {type(like).__name__}; pass the outputs in")
+        raise ArgumentTypeError(
+            f"this call needs an output or scratch memory, and opforge cannot allocate arrays of type {type(like).__name__}; "
+            "pass the outputs in, or a torch, CuPy or JAX array"
+        )
 
     def acquire(self, array: Any, stream: int) -> Any:
         # Both protocols call the default stream 1.

@@ -1,0 +1,17 @@
+"""The README's figure, from `python -m benchmarks.split_k --json FILE`: python -m benchmarks.plot FILE OUT.png"""
+
+import sys
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+from opforge.profiler import plots
+from opforge.profiler.results import read_results
+
+if __name__ == "__main__":
+    rows = [row for row in read_results([Path(sys.argv[1])]) if row.is_ranked]
+    figure = Figure((11, 4), layout="constrained")
+    figure.suptitle(f"{rows[0].operation}, default configuration, {rows[0].cache}, {rows[0].device}", size=10)
+    for draw, axes in zip((plots.bandwidth, plots.speedup), figure.subplots(1, 2), strict=True):
+        draw(axes, rows)
+    figure.savefig(sys.argv[2], dpi=110)
