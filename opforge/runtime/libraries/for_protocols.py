@@ -38,7 +38,7 @@ class Adapter(Library):
 
     def empty(self, like: Any, tensor: Tensor, stream: int | None) -> Any:
         raise ArgumentTypeError(
-            f"this call needs an output or scratch memory, and opforge cannot allocate arrays of type {type(like).__name__}; "
+            f"this call needs an output or scratch memory, which opforge cannot make for a {type(like).__name__}; "
             "pass the outputs in, or a torch, CuPy or JAX array"
         )
 
