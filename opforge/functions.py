@@ -18,6 +18,8 @@ from opforge.runtime.arrays import describe
 
 __all__ = ["Manifest", "device_header", "find", "get", "reduce", "register_activation", "split_k_reduce"]
 
+_NAMERS = {"split_k": split_k.operation_name, "axis_reduce": axis_reduce.operation_name}
+
 
 def get(name: str) -> Operation:
     """The operation of this name, or a KeyError that offers the nearest names."""
@@ -79,10 +81,7 @@ def _operation_name(*choices: Any) -> str:
 @cache
 def _choose_operation(kind: str, dtype: Any, out_dtype: Any, variant: Any) -> str:
     output = None if out_dtype is None else element_type(out_dtype, "out_dtype")
-    if kind == "axis_reduce":
-        return axis_reduce.operation_name(variant, element_type(dtype, "x"), output)
-    workspace = element_type(dtype, "workspace")
-    return split_k.operation_name(workspace, output or workspace, variant)
+    return _NAMERS[kind](dtype, output, variant)
 
 
 def _out_dtype(out_dtype: Any, keywords: dict[str, Any]) -> Any:

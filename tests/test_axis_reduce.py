@@ -128,6 +128,13 @@ def test_a_wrong_call_names_its_cause(arguments, keywords, kind, message):
     assert isinstance(caught.value, opforge.OpforgeError)
 
 
+def test_a_list_of_axes_that_changes_between_calls():
+    x, axes = pytest.importorskip("torch").ones(2, 3), [0]
+    assert reduce(x, "sum", axes).tolist() == [2, 2, 2]
+    axes[0] = 1
+    assert reduce(x, "sum", axes).tolist() == [3, 3]
+
+
 def test_inside_torch_compile(device):
     torch = pytest.importorskip("torch")
     x = torch.randn(4, 5, 6, device="cpu" if device.is_host else "cuda")

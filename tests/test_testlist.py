@@ -24,6 +24,7 @@ def planned(cli, tmp_path, content, status=0):
         CLEAN,
         "\ufeff" + CLEAN.replace("\n", "\r\n"),
         CLEAN.upper(),
+        CLEAN.replace("alpha", "alpha,Notes").replace("1.5", "1.5,slow on Tuesdays"),
         CLEAN.replace(",", ";").replace(".", ","),
         CLEAN.replace(",", "\t"),
         CLEAN.replace(",", " , "),

@@ -5,7 +5,7 @@ Looping over the arguments and hashing their layouts costs more than the launch 
 every value comes in through the function's globals.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import lru_cache
 from types import CodeType
 from typing import Any
@@ -31,7 +31,9 @@ def make_shortcut(call: Call, args: Sequence[Any], keywords: Mapping[str, Any]) 
         library = library_of(value)
         if library is None:
             signature = READERS[type(value)](value, [])
-            same.append(f"({name} is {constant(value)} or READERS[type({name})]({name}, []) == {constant(signature)})")
+            equal = f"READERS[type({name})]({name}, []) == {constant(signature)}"
+            # The same list may hold other axes by now.
+            same.append(f"({name} is {constant(value)} or {equal})" if isinstance(value, Hashable) else equal)
         elif guard := library.guard(name, value, constant, is_first=name == "v0"):
             same.append(guard.condition)
             addressed.append(guard)

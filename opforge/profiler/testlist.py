@@ -14,6 +14,8 @@ from opforge.manifest.registry import MANIFEST, families
 from opforge.profiler.space import parse_values
 
 _MOST_BYTES = 16 << 20
+# Only these are skipped: any other unknown heading may be a misspelt argument.
+_REMARKS = ("note", "notes", "remark", "remarks", "comment", "comments", "description")
 
 
 def read_patterns(path: Path) -> list[str]:
@@ -63,16 +65,16 @@ def _rows(text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
 
 def _columns(path: Path, header: list[str], flags: dict[str, str]) -> list[str | None]:
     """Each column's argument, "" for the operation's name, or None for a column with no heading."""
-    others = [index for index, name in enumerate(header) if name and name not in flags]
+    others = [index for index, name in enumerate(header) if name and name not in flags and name not in _REMARKS]
     if len(others) > 1:
         name = header[others[1]]
         raise ArgumentError(f"{path} has a column {name!r}, which is no argument; nearest: {nearest(name, flags)}")
-    columns: list[str | None] = [flags.get(name) for name in header]
+    columns: list[str | None] = [_REMARKS[0] if name in _REMARKS else flags.get(name) for name in header]
     if not others and header[0]:
         raise ArgumentError(f"{path} has no column for the operation's name; put it first")
     columns[others[0] if others else 0] = ""
     for argument in columns:
-        if argument and columns.count(argument) > 1:
+        if argument in flags and columns.count(argument) > 1:
             raise ArgumentError(f"{path} has two columns for {argument}")
     return columns
 
@@ -83,7 +85,7 @@ def _read_rows(
     cases = []
     for line, cells in rows:
         try:
-            named = {name: cell for name, cell in zip(columns, cells, strict=False) if cell}
+            named = {name: cell for name, cell in zip(columns, cells, strict=False) if cell and name not in _REMARKS}
             if None in named or any(cells[len(columns) :]):
                 raise ArgumentError("a cell stands under no heading")
             operation = MANIFEST.get(named.pop("", "").lower())

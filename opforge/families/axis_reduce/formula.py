@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from opforge.errors import ArgumentTypeError, unknown_name
-from opforge.generator.elements import ELEMENT_TYPES, ElementType
+from opforge.generator.elements import ELEMENT_TYPES, ElementType, element_type
 
 # Input, accumulator and output. An input's first entry is its default.
 _FLOATS = ("f16_f32_f16", "f16_f32_f32", "bf16_f32_bf16", "bf16_f32_f32", "f32_f32_f32", "f32_f64_f64", "f64_f64_f64")
@@ -49,8 +49,9 @@ FORMULAS = [
 ]
 
 
-def operation_name(operator: Any, element: ElementType, output: ElementType | None) -> str:
+def operation_name(dtype: Any, output: ElementType | None, operator: Any) -> str:
     """The operation that `opforge.reduce` runs."""
+    element = element_type(dtype, "x")
     with_operator = [formula for formula in FORMULAS if formula.operator == operator]
     if not with_operator:
         raise unknown_name("operator", operator, map(str.lower, _OPERATORS))

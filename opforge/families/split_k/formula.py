@@ -6,7 +6,7 @@ from typing import Any
 
 from opforge.errors import ArgumentTypeError, unknown_name
 from opforge.families.activations import ACTIVATIONS, GATED, Activation
-from opforge.generator.elements import ELEMENT_TYPES, ElementType
+from opforge.generator.elements import ELEMENT_TYPES, ElementType, element_type
 
 F32, F64 = ELEMENT_TYPES["f32"], ELEMENT_TYPES["f64"]
 # Where two have the same workspace and output, `split_k_reduce` takes the first.
@@ -67,8 +67,10 @@ def formulas() -> list[Formula]:
     return [formula for epilogue in (None, *GATED, *ACTIVATIONS) for formula in _formulas(epilogue)]
 
 
-def operation_name(workspace: ElementType, output: ElementType, activation: Any) -> str:
+def operation_name(dtype: Any, output: ElementType | None, activation: Any) -> str:
     """The operation that `split_k_reduce` runs."""
+    workspace = element_type(dtype, "workspace")
+    output = output or workspace
     if activation is not None and activation not in (names := [*ACTIVATIONS, *GATED]):
         raise unknown_name("activation", activation, names)
     offered = [formula for formula in _formulas(activation) if formula.workspace is workspace]
