@@ -8,6 +8,12 @@ from opforge.generator.tensor import Tensor
 
 MOST_RANKS, MOST_GROUPS, BUFFER_OFFSET = 8, 4096, 1 << 20
 BUFFER_BYTES = 8 << 20
+# After the buffer come two inboxes, for the eager one-shot and two-shot configurations.
+INBOX_BYTES = 1 << 20
+
+
+def member_bytes(buffer_bytes: int) -> int:
+    return BUFFER_OFFSET + buffer_bytes + 2 * INBOX_BYTES
 
 
 @dataclass(frozen=True)
@@ -30,12 +36,16 @@ class TeamMemory(Tensor):
     def local(ranks: int, buffer_bytes: int = BUFFER_BYTES) -> "TeamMemory":
         if type(ranks) is not int or not 2 <= ranks <= MOST_RANKS:
             raise ArgumentError(f"ranks is {ranks!r}; a local team has 2 to {MOST_RANKS}")
-        pitch = BUFFER_OFFSET + buffer_bytes
+        pitch = member_bytes(buffer_bytes)
         return TeamMemory.of(ranks * pitch, tuple(range(0, ranks * pitch, pitch)), None, buffer_bytes, ranks)
 
     @property
     def ranks(self) -> int:
         return len(self.offsets)
+
+    @property
+    def inboxes_offset(self) -> int:
+        return BUFFER_OFFSET + self.buffer_bytes
 
 
 def expect_team(value: object) -> TeamMemory:

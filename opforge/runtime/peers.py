@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from opforge.errors import ArgumentError, DeviceError
-from opforge.generator.team import BUFFER_OFFSET, MOST_GROUPS, MOST_RANKS, TeamMemory
+from opforge.generator.team import BUFFER_OFFSET, INBOX_BYTES, MOST_GROUPS, MOST_RANKS, TeamMemory
 from opforge.runtime.device import Buffer, Device
 
 DISAGREEMENT = "ranks {about} and {finder} disagree on the call: its operation, shape, type, root or configuration"
@@ -38,6 +38,7 @@ class Peers:
             fields = int(timeout * 1e9), report.address, layout.buffer_bytes, rank, layout.ranks
             header = ctypes.create_string_buffer(struct.pack(f"{MOST_RANKS}Q3Q2i", *table, *fields))
             device.fill(members[rank], 0, BUFFER_OFFSET)
+            device.fill(members[rank] + layout.inboxes_offset, 0, 2 * INBOX_BYTES)
             device.copy(members[rank], ctypes.addressof(header), len(header) - 1)
 
     @staticmethod

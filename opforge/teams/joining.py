@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from opforge.errors import ArgumentError, MissingToolError, UnsupportedError
-from opforge.generator.team import BUFFER_OFFSET, MOST_RANKS, TeamMemory
+from opforge.generator.team import MOST_RANKS, TeamMemory, member_bytes
 from opforge.runtime.device import Buffer, open_device, why_no_gpu
 from opforge.runtime.peers import Peers, Seat
 
@@ -87,7 +87,7 @@ def _map_peers(group: Any, roll_call: Any, facts: list[dict[str, Any]]) -> Seat:
             raise RuntimeError("ranks share a GPU; is torch.cuda.set_device missing?")
         symmetric = import_module("torch.distributed._symmetric_memory")
         # Not `symmetric.empty`: its pool hands out old blocks, and a rendezvous hangs unless all ranks got one.
-        shape, device = (BUFFER_OFFSET + buffer_bytes,), torch.device("cuda", ordinal)
+        shape, device = (member_bytes(buffer_bytes),), torch.device("cuda", ordinal)
         return symmetric, symmetric._SymmetricMemory.empty_strided_p2p(shape, (1,), torch.int8, device)
 
     ordinal = torch.cuda.current_device()

@@ -12,13 +12,14 @@ from opforge.families.modes import padded
 from opforge.generator import Choice, Definition, Entry, Field, Launch, Plan, Problem, Target, Tensor, TVTiler
 from opforge.generator.contract import size_class
 from opforge.generator.elements import ElementType
-from opforge.generator.team import MOST_GROUPS, MOST_RANKS, TeamMemory
+from opforge.generator.team import INBOX_BYTES, MOST_RANKS, TeamMemory
 from opforge.generator.tensor import WIDEST_ACCESS
 
 TEAM_FIELDS = (
     Field.pointer("team", None, writable=True),
-    *(Field.value(name, "s64") for name in ("first_member", "member_pitch", "runs")),
+    *(Field.value(name, "s64") for name in ("first_member", "member_pitch", "runs", "inbox")),
     Field.value("member_offsets", "s64", MOST_RANKS),
+    *(Field.value(name, "s32") for name in ("first_rank", "ranks")),
     Field.value("call", "u32"),
 )
 # One-shot has each rank read every other's data, and saves a trip to memory. That pays up to this many bytes read.
@@ -59,18 +60,21 @@ class Collective(Definition):
     updated: tuple[str, ...] = ("team",)
     element: ElementType
     """The type that crosses ranks."""
+    operator: str | None = "sum"
     slots_per_run = 1
-    resident_threads = 512
-    """On a multiprocessor. The launch bounds promise it, and the grid counts on it."""
 
     def tilers(self, configuration: Exchange) -> Mapping[str, TVTiler]:
         return {"run": run_tiler(configuration.threads, WIDEST_ACCESS // self.element.size)}
 
     def choose(self, problem: CollectiveProblem, target: Target) -> Choice:
         """By nothing that could differ between ranks."""
+        # A second piece costs about as much as the barriers that an eager configuration spares.
+        for eager in (c for c in self.configurations if c.eager):
+            if self._runs(eager, problem) * self.slots_per_run <= self._room(eager, problem.team, target):
+                return Choice(eager, "the data goes through its inbox in one piece")
         read = problem.elements * self.slots_per_run * self.element.size * problem.team.ranks
         two_shot = read > _MOST_ONE_SHOT_BYTES and problem.team.ranks > 2
-        chosen = min(self.configurations, key=lambda c: (c.two_shot != two_shot, c.scope != "block"))
+        chosen = min(self.configurations, key=lambda c: (c.eager, c.two_shot != two_shot))
         return Choice(chosen, f"each of {problem.team.ranks} ranks would read {read:,} bytes in one shot")
 
     def problem_class(self, problem: CollectiveProblem) -> str:
@@ -80,8 +84,22 @@ class Collective(Definition):
         return problem.elements * problem.team.ranks
 
     def _entry(self, entry: Entry, configuration: Exchange) -> Entry:
-        resident = max(1, self.resident_threads // configuration.threads)
+        resident = self._resident_blocks(configuration)
         return replace(entry, function="collective", waits=True, resident_blocks=resident, ranks_along_x=True)
+
+    def _resident_blocks(self, configuration: Exchange) -> int:
+        """On a multiprocessor. The launch bounds promise it, and the grid counts on it."""
+        # An eager thread holds every rank's letter, which would leave too few registers for a gate's two halves.
+        threads = 384 if configuration.eager and self.slots_per_run > 1 else 512
+        return threads // configuration.threads
+
+    def _runs(self, configuration: Exchange, problem: CollectiveProblem) -> int:
+        return -(-problem.elements // (configuration.threads * WIDEST_ACCESS // self.element.size))
+
+    def _room(self, configuration: Exchange, team: TeamMemory, target: Target) -> int:
+        """The most blocks that a rank can give to data."""
+        resident = _share_of_gpu(team, self._resident_blocks(configuration), target)
+        return min(resident - configuration.roll_call_blocks, configuration.most_blocks(team))
 
     def _plan(
         self,
@@ -91,16 +109,14 @@ class Collective(Definition):
         target: Target,
         arguments: Mapping[str, Any],
     ) -> Plan:
-        team, runs = problem.team, -(-problem.elements // self.tilers(configuration)["run"].shape[0])
-        room = min(
-            _resident_blocks(team, entry, target),
-            team.buffer_bytes // configuration.buffer_bytes,
-            MOST_GROUPS // configuration.groups,
-        )
-        blocks = max(1, min(runs, room))
+        team, runs = problem.team, self._runs(configuration, problem)
+        blocks = configuration.roll_call_blocks + max(1, min(runs, self._room(configuration, team, target)))
         own = {
             "team": "team",
             "runs": runs,
+            "inbox": team.inboxes_offset + configuration.two_shot * INBOX_BYTES,
+            "first_rank": team.rank or 0,
+            "ranks": team.ranks,
             "first_member": team.offsets[team.rank or 0],
             "member_pitch": team.offsets[1] if team.rank is None else 0,
             "member_offsets": padded(team.offsets, MOST_RANKS),
@@ -111,9 +127,9 @@ class Collective(Definition):
         )
 
 
-def _resident_blocks(team: TeamMemory, entry: Entry, target: Target) -> int:
+def _share_of_gpu(team: TeamMemory, resident_blocks: int, target: Target) -> int:
     """A block waits for its twins on the other ranks, so a rank's blocks must all fit on its GPU at once."""
-    fitting = target.multiprocessors * (entry.resident_blocks or 1)
+    fitting = target.multiprocessors * resident_blocks
     if team.rank is None:
         return fitting // team.ranks
     if team.sharers == 1:

@@ -1,4 +1,4 @@
-"""The ways to run a collective. They differ in who merges and in who meets at a barrier, never in the result."""
+"""The ways to run a collective. They differ in who merges and in how ranks meet, never in the result."""
 
 from dataclasses import dataclass
 from functools import cache
@@ -7,32 +7,54 @@ from typing import ClassVar
 from tensor_layouts import Layout
 
 from opforge.generator import TVTiler
+from opforge.generator.team import INBOX_BYTES, MOST_GROUPS, TeamMemory
 from opforge.generator.tensor import WIDEST_ACCESS
 
 
 @dataclass(frozen=True)
-class Exchange:
+class WithBarriers:
+    """Data goes through the buffers, and the threads of a `scope` meet their twins before and after."""
+
+    eager: ClassVar[bool] = False
+    roll_call_blocks: ClassVar[int] = 0
     threads: ClassVar[int] = 256
     slots: ClassVar[int] = 8
+    block_bytes: ClassVar[int] = threads * slots * WIDEST_ACCESS
     scope: str
     two_shot: bool
 
     def __str__(self) -> str:
         return f"{'two' if self.two_shot else 'one'}_shot_{self.scope}"
 
-    @property
-    def groups(self) -> int:
-        """In a block."""
-        return self.threads // {"thread": 1, "warp": 32, "warpgroup": 128, "block": self.threads}[self.scope]
-
-    @property
-    def buffer_bytes(self) -> int:
-        """Of a block."""
-        return self.threads * self.slots * WIDEST_ACCESS
+    def most_blocks(self, team: TeamMemory) -> int:
+        groups = self.threads // {"thread": 1, "warp": 32, "warpgroup": 128, "block": self.threads}[self.scope]
+        return min(team.buffer_bytes // self.block_bytes, MOST_GROUPS // groups)
 
 
-ONE_SHOT, TWO_SHOT = (
-    tuple(Exchange(scope, two_shot) for scope in ("block", "warpgroup", "warp", "thread")) for two_shot in (False, True)
+@dataclass(frozen=True)
+class Eager:
+    """Data goes straight to the receivers' inboxes, with tags that double its size and spare the barriers."""
+
+    eager: ClassVar[bool] = True
+    roll_call_blocks: ClassVar[int] = 1
+    threads: ClassVar[int] = 64
+    two_shot: bool
+
+    def __str__(self) -> str:
+        return f"{'two' if self.two_shot else 'one'}_shot_eager"
+
+    def most_blocks(self, team: TeamMemory) -> int:
+        """A shelf has two sides, each with a letter for every thread and sender. Two-shot roots share one."""
+        shelves = INBOX_BYTES // (2 * team.ranks * self.threads * 2 * WIDEST_ACCESS)
+        return shelves * team.ranks if self.two_shot else shelves
+
+
+Exchange = WithBarriers | Eager
+
+_SCOPES = ("block", "warpgroup", "warp", "thread")
+EXCHANGES: tuple[Exchange, ...] = (
+    *(WithBarriers(scope, two_shot) for two_shot in (False, True) for scope in _SCOPES),
+    *(Eager(two_shot) for two_shot in (False, True)),
 )
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from opforge.errors import ArgumentTypeError
 from opforge.families import split_k
 from opforge.families.collective.base import TEAM_FIELDS, Collective, CollectiveProblem, on_every_rank, one_rank
-from opforge.families.collective.configurations import ONE_SHOT, TWO_SHOT, Exchange
+from opforge.families.collective.configurations import EXCHANGES, Exchange, WithBarriers
 from opforge.families.split_k import arguments, examples, plan, reference
 from opforge.families.split_k.formula import F32, Formula, formulas
 from opforge.families.split_k.problem import SplitKProblem
@@ -39,7 +39,7 @@ def fused_name(dtype: Any, output: ElementType | None, activation: Any) -> str:
 
 class Fused(Collective):
     template = "collective/split_k.cu.j2"
-    configurations = ONE_SHOT + TWO_SHOT
+    configurations = EXCHANGES
     in_place = (("source", "out"),)
     updated = ("team", "amax")
     per_rank = ("workspace", "weights")
@@ -110,7 +110,7 @@ class Fused(Collective):
         yield self.example(8, 2, 16, 0, beta=0.7)
         yield self.example(4, 3, 706, 11, alpha=1.3, bias="m")
         yield self.example(2, 7, 80, 9, weights="mk", bias="n")
-        yield self.example(3, 5, 2000, 2, beta=0.7) | {"team": TeamMemory.local(3, self.configurations[0].buffer_bytes)}
+        yield self.example(3, 5, 2000, 2, beta=0.7) | {"team": TeamMemory.local(3, WithBarriers.block_bytes)}
         turned = Tensor(self.formula.workspace, (2, 3, 5, 6), (100, 30, 1, 5), self.formula.workspace.size)
         yield self.example(2, 5, 6, 3, weights="km") | {"workspace": turned}
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from opforge.errors import ArgumentTypeError, unknown_name
 from opforge.families.collective.base import TEAM_FIELDS, Collective
-from opforge.families.collective.configurations import ONE_SHOT, TWO_SHOT, Exchange
+from opforge.families.collective.configurations import EXCHANGES, Exchange, WithBarriers
 from opforge.families.collective.problem import PlainProblem, check_call
 from opforge.families.modes import mode_arguments, mode_fields, padded
 from opforge.generator import Entry, Field, Parameters, Plan, Target, Tensor, element_type
@@ -37,7 +37,7 @@ class Plain(Collective):
         self.element, self.pattern, self.operator = element, pattern, operator
         self.name, self.elements = operation_name(element, None, pattern, operator), (element,)
         self.core = element.name == "bf16" and operator in ("sum", None)
-        self.configurations = ONE_SHOT + (TWO_SHOT if operator else ())
+        self.configurations = tuple(c for c in EXCHANGES if operator or not c.two_shot)
         self.in_place = [("x", "out")] if operator else []
         self.problem = partial(check_call, self.name, pattern, element)
         receiver = "the root's" if pattern == "reduce" else "each rank's"
@@ -87,7 +87,7 @@ class Plain(Collective):
         for sizes in ((2, 0, 8), (8, 2, 24), (4, 3, 705)):
             yield self.example(*sizes)
         # A buffer for one block, which takes two pieces.
-        yield self.example(3, 5, 4000) | {"team": TeamMemory.local(3, self.configurations[0].buffer_bytes)}
+        yield self.example(3, 5, 4000) | {"team": TeamMemory.local(3, WithBarriers.block_bytes)}
         yield self.example(2, 5, 16) | {"x": Tensor(self.element, (2, 5, 16), (-160, 32, 1))}
         yield self.example(3, 5, 7) | {"x": Tensor(self.element, (3, 5, 7), (1, -3, 20), self.element.size)}
 
