@@ -14,7 +14,7 @@ def speed() -> None:
     print(f"\n{RANKS} ranks share one GPU, and are one launch.")
     lines = []
     for name, sizes in (
-        (ALLREDUCE, (SMALL, 256 << 10, 4 << 20, LARGE)),
+        (ALLREDUCE, (SMALL, 64 << 10, 256 << 10, 4 << 20, LARGE)),
         ("tile_sum_reduce_bf16", (SMALL, 4 << 20)),
         ("tile_allgather_bf16", (SMALL, 4 << 20)),
     ):
@@ -73,7 +73,7 @@ def memory() -> None:
     with opforge.Team.local(RANKS) as team:
         held = (before - harness.free_device_bytes()) / RANKS / 2**20
         extra = harness.extra_device_bytes(lambda: team.allreduce(x))
-    target("a team holds 9 MiB a rank", f"{held:.2f} MiB", held <= 9.25)
+    target("a team holds 11 MiB a rank", f"{held:.2f} MiB", held <= 11.25)
     target("a call of 64 MB a rank takes no more", f"{extra} bytes", extra == 0)
 
 

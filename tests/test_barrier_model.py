@@ -1,4 +1,4 @@
-"""A model of common/team.cuh's barrier, searched over every interleaving of a weak memory.
+"""Models of the barrier and of the eager inboxes, searched over every interleaving of a weak memory.
 
 A store stays in flight for any length of time, and only stores to one address keep their order. A release waits until
 its rank's earlier data has landed. Epochs have four bits here, and start just before they wrap.
@@ -34,7 +34,28 @@ def program(rank, ranks, steps, rounds, planted):
     return listed
 
 
-def first_fault(ranks, steps, rounds=2, planted=None):
+def eager_program(rank, ranks, steps, rounds, planted):
+    """`steps` is the number of shots, and a letter has two words in a team of two. Rank 0 is the root."""
+    listed, words = [], range(2 if ranks == 2 else 1)
+    for version in range(1, rounds + 1):
+        letter = (0 if planted == "no count" else version % 4, version)
+
+        def send(receivers, side, letter=letter):
+            return [("store", (other, side, rank, word), letter) for other in receivers for word in words]
+
+        def receive(senders, side, letter=letter):
+            kinds = ("match", "expect" if planted == "one tag" else "match")
+            return [(kinds[word], (rank, side, other, word), letter) for other in senders for word in words]
+
+        others, side = [other for other in range(ranks) if other != rank], version % 2 * (planted != "one side")
+        if steps == 1:
+            listed += send(others, side) + receive(others, side)
+        else:
+            listed += send([0], 0) + receive([0], 1) if rank else receive(others, 0) + send(others, 1)
+    return listed
+
+
+def first_fault(ranks, steps, rounds=2, planted=None, program=program):
     programs = [program(rank, ranks, steps, rounds, planted) for rank in range(ranks)]
     start = ((0,) * ranks, frozenset(), ((),) * ranks)
     seen, waiting = {start}, [start]
@@ -64,7 +85,9 @@ def first_fault(ranks, steps, rounds=2, planted=None):
                     continue
                 if call != value[1]:
                     return "a false disagreement"
-            if kind == "expect" and visible != value:
+            if kind == "match" and (visible or (0, 0))[0] != value[0]:
+                continue
+            if kind in ("expect", "match") and visible != value:
                 return "a wrong value"
             if kind == "release" and planted != "no release" and any(flying[0] == "src" for flying, _ in own):
                 continue
@@ -93,3 +116,16 @@ def test_no_interleaving_goes_wrong(steps, ranks, rounds):
 )
 def test_a_planted_fault_is_found(planted, fault):
     assert first_fault(2, ONE_SHOT, planted=planted) == fault
+
+
+@pytest.mark.parametrize("shots", [1, 2])
+@pytest.mark.parametrize(("ranks", "rounds"), [(2, 10), (3, 5)])
+def test_no_interleaving_of_eager_letters_goes_wrong(shots, ranks, rounds):
+    assert first_fault(ranks, shots, rounds, program=eager_program) is None
+
+
+@pytest.mark.parametrize(
+    ("planted", "fault"), [("no count", "a wrong value"), ("one tag", "a wrong value"), ("one side", "a deadlock")]
+)
+def test_a_planted_fault_in_the_inboxes_is_found(planted, fault):
+    assert first_fault(2, 1, 3, planted, eager_program) == fault

@@ -62,6 +62,18 @@ def test_every_operation_equals_numpy_with_2_3_4_and_8_ranks(device, number):
                     assert_same_bits(op(x, team=team, config=configuration), expected)
 
 
+@pytest.mark.parametrize("ranks", [3, 8])
+def test_no_call_takes_what_an_earlier_one_left_in_an_inbox(device, ranks):
+    """Like calls follow one another, so only the count tells their letters apart. The longest take several pieces."""
+    rng, configurations = np.random.default_rng(0), ("one_shot_eager", "two_shot_eager", "one_shot_block")
+    with Team.local(ranks) as team:
+        for length in (*rng.choice((0, 5, 256, 1000), 14), 66_000 if ranks == 3 else 34_000):
+            config = configurations[rng.integers(3)] if length <= 1000 else None
+            for each in [config] * rng.integers(1, 5) if config else configurations:
+                x = rng.standard_normal((ranks, length), np.float32)
+                assert_same_bits(team.allreduce(x, config=each), sum(x[1:], x[0]))
+
+
 def test_sums_go_in_rank_order_in_f32(device):
     with Team.local(4) as team:
         assert (team.allreduce(np.array([256, 1, 1, -256], dtype("bf16"))) == 2).all()
@@ -114,7 +126,7 @@ def test_members_may_differ_in_layout_and_only_the_root_is_written(device, array
     assert all((fetch(each) == x.sum(1).sum(0)).all() for each in sums)
 
 
-@pytest.mark.parametrize("config", ["one_shot_block", "two_shot_thread"])
+@pytest.mark.parametrize("config", ["one_shot_block", "two_shot_thread", "one_shot_eager", "two_shot_eager"])
 def test_a_rank_that_never_comes_is_named_and_the_device_stays_usable(device, arrays, config):
     send, fetch = arrays
     x, outs, team = send(X[0]), [send(X[0].copy()) for _ in range(3)], Team.local(3, timeout=1.5)
@@ -140,6 +152,32 @@ def test_ranks_that_disagree_get_an_error_at_once(device, arrays, shape, name):
     each_member(team, device, lambda member, stream: calls[member.rank]())
     with pytest.raises(ValueError, match=r"ranks [01] and [01] disagree"):
         team.synchronize()
+    team.close()
+
+
+@pytest.mark.parametrize(
+    "calls",
+    [
+        (("sum", "one_shot_eager"), ("max", "one_shot_eager")),
+        (("sum", "two_shot_eager"), ("max", "two_shot_eager")),
+        (("sum", "one_shot_eager"), ("sum", "two_shot_eager")),
+        (("sum", "two_shot_eager"), ("sum", "two_shot_warp")),
+    ],
+)
+def test_eager_ranks_that_disagree_write_no_number(device, arrays, calls):
+    send, fetch = arrays
+    x, outs, team = send(X[0]), [send(X[0].copy()) for _ in calls], Team.local(2, timeout=1e5)
+    for operator, config in calls:
+        opforge.get(f"tile_{operator}_allreduce_f32").bind(x, team=team.member(0), config=config)
+
+    def call(member, stream):
+        operator, config = calls[member.rank]
+        member.allreduce(x, operator, outs[member.rank], stream=stream, config=config)
+
+    each_member(team, device, call)
+    with pytest.raises(ValueError, match=r"ranks [01] and [01] disagree"):
+        team.synchronize()
+    assert all(np.isnan(fetch(out)).all() for out in outs)
     team.close()
 
 

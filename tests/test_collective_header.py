@@ -121,19 +121,25 @@ def test_tiles_side_by_side_in_one_matrix_do_not_overlap(device):
     assert (out[:, 0, 0, 0] == [2, 2, 4, 4]).all()
 
 
+FENCED, EAGER = {"st.release.sys", "ld.acquire.sys"}, {"st.relaxed.sys", "ld.relaxed.sys", "ld.acquire.sys"}
+
+
 @pytest.mark.parametrize(
-    "source",
+    ("name", "config", "accesses"),
     [
-        pytest.param(lambda: MANIFEST.get("tiles_bf16").source("warpgroup"), id="header"),
-        pytest.param(lambda: opforge.get("tile_sum_allreduce_bf16").source("two_shot_block"), id="allreduce"),
-        pytest.param(lambda: opforge.get("tile_allgather_f32").source("one_shot_thread"), id="allgather"),
-        pytest.param(lambda: opforge.get("tile_split_k_allreduce_f32_f32_bf16").source("one_shot_warp"), id="fused"),
+        ("tiles_bf16", "warpgroup", FENCED),
+        ("tile_sum_allreduce_bf16", "two_shot_block", FENCED),
+        ("tile_allgather_f32", "one_shot_thread", FENCED),
+        ("tile_split_k_allreduce_f32_f32_bf16", "one_shot_warp", FENCED),
+        ("tile_sum_allreduce_bf16", "one_shot_eager", EAGER),
+        ("tile_split_k_allreduce_f32_f32_bf16", "two_shot_eager", EAGER),
     ],
 )
-def test_the_ptx_has_system_scope_and_no_read_only_loads(source):
+def test_the_ptx_has_system_scope_and_no_read_only_loads(name, config, accesses):
+    source = (MANIFEST if name == "tiles_bf16" else opforge).get(name).source(config)
     headers = find_nvidia_header_directory("cudart")
     options = [b"-arch=compute_90", b"-std=c++17", b"-default-device", f"-I{headers}".encode()]
-    _, program = nvrtc.nvrtcCreateProgram(source().encode(), b"kernel.cu", 0, [], [])
+    _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])
     assert nvrtc.nvrtcCompileProgram(program, len(options), options) == (0,)
     ptx = bytes(nvrtc.nvrtcGetPTXSize(program)[1])
     nvrtc.nvrtcGetPTX(program, ptx)
@@ -141,5 +147,5 @@ def test_the_ptx_has_system_scope_and_no_read_only_loads(source):
     assert kernels
     for kernel in kernels:
         ordered = re.findall(r"\b(?:ld|st)\.(?:acquire|release|relaxed)\.\w+", kernel)
-        assert set(ordered) == {"st.release.sys", "ld.acquire.sys"}
+        assert set(ordered) == accesses
         assert "%globaltimer" in kernel and not re.search(r"ld\.global\S*\.nc", kernel)

@@ -97,7 +97,8 @@ def _draw(rng: random.Random, ranks: int, largest: int) -> Case:
     scopes = ("block", "warpgroup", "warp", "thread") if length < largest // 8 else ("block", "warp")
     # One type tries every scope, which keeps the number of kernels to compile down.
     element = rng.choice(("bf16", "bf16", "f16", "f32")) if keywords.get("op", "sum") == "sum" else "bf16"
-    keywords["config"] = f"{shots}_shot_{rng.choice(scopes) if element == 'bf16' else 'block'}"
+    scope = rng.choice(scopes) if element == "bf16" else "block"
+    keywords["config"] = f"{shots}_shot_{'eager' if length < largest // 64 and rng.random() < 0.6 else scope}"
     return Case(method, element, rng.randrange(largest) // step * step, length, keywords, rng.randrange(3 * ranks))
 
 
