@@ -5,6 +5,7 @@ from helpers import assert_same_bits, dtype, random
 import opforge
 from opforge import cast_transpose, quantize_blockwise
 from opforge.families.cast_transpose.configurations import Tiling
+from opforge.generator import Target
 from opforge.manifest.operation import definition_of
 from opforge.profiler.check import Selection, run_checks
 from opforge.profiler.verify import mismatches
@@ -168,9 +169,39 @@ def test_a_ragged_block_ignores_what_follows_it(device, block):
     assert set(result.scale_inv.flat) | set(result.scale_inv_t.flat) <= {0, 2.0**-8}
 
 
+@pytest.mark.parametrize("name", ["bf16_e4m3", "f16_e5m2"])
+def test_overlapping_tiles_cast_every_pattern(device, name):
+    x = np.resize(every_pattern(name.split("_")[0]), (255, 259))
+    assert_equals_reference(f"cast_transpose_{name}", config="overlapping_64x192", x=x, scale=0.37)
+
+
+@pytest.mark.parametrize("shape", [(1, 7), (31, 15), (33, 161), (64, 192), (97, 199), (70, 417)])
+def test_overlapping_tiles_touch_nothing_beside_the_matrix_at_any_misalignment(device, shape):
+    (m, n), rng = shape, np.random.default_rng(0)
+
+    def inside(rows, columns, value, name):
+        memory = np.full((rows + 2, columns + 32 + rng.integers(32)), value, dtype(name))
+        first = rng.integers(32)
+        return memory, memory[1:-1, first : first + columns][:: rng.choice((1, 1, -1))]
+
+    for _ in range(8):
+        (_, x), *outputs = inside(m, n, 1e4, "bf16"), inside(m, n, 448, "e4m3"), inside(n, m, 448, "e4m3")
+        x[...] = random(shape, "bf16")
+        out, out_t = (view for _, view in outputs)
+        assert_equals_reference("cast_transpose_bf16_e4m3", config="overlapping_64x192", x=x, out=out, out_t=out_t)
+        assert all((memory == 448).sum() == memory.size - m * n for memory, _ in outputs)
+
+
+@pytest.mark.parametrize("name", ["cast_transpose_bf16_e4m3", "quantize_transpose_vector_blockwise_bf16_e4m3"])
+@pytest.mark.parametrize("shape", [(387, 389), (400, 388), (131, 68)])
+def test_the_defaults_for_outputs_that_leave_l2(device, monkeypatch, name, shape):
+    monkeypatch.setattr(Target, "keeps_in_l2", lambda self, written_bytes: False)
+    assert_equals_reference(name, x=random(shape, "bf16"))
+
+
 def test_the_transpose_is_free_of_bank_conflicts():
     operations = opforge.find("cast_transpose_bf16,cast_transpose_f32,blockwise")
-    for tiling in {configuration for op in operations for configuration in op.configurations}:
+    for tiling in {configuration for op in operations for configuration in op.configurations if not configuration.halo}:
         assert most_lanes_on_a_bank(tiling, tiling.swizzle) == 1, tiling
     assert most_lanes_on_a_bank(Tiling(1, 128, 128, 8, 8), {}) == 16
 

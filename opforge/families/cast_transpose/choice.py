@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from opforge.families.cast_transpose.configurations import Tiling
+from opforge.families.cast_transpose.configurations import Configuration, Tiling
 from opforge.families.cast_transpose.formula import Formula
 from opforge.families.cast_transpose.problem import CastProblem
 from opforge.generator import Choice, Target
@@ -11,19 +11,28 @@ from opforge.generator import Choice, Target
 _FEW_ELEMENTS = 10240
 
 
-def choose(formula: Formula, runnable: Sequence[Tiling], problem: CastProblem, target: Target) -> Choice:
-    if all(c.vector == 1 for c in runnable):
+def choose(formula: Formula, listed: Sequence[Configuration], problem: CastProblem, target: Target) -> Choice:
+    fits = target.keeps_in_l2(problem.output_bytes)
+    # The narrow tile splits a sector on every row that is not aligned, which can double a large array's time.
+    tilings = [c for c in listed if isinstance(c, Tiling) and (fits or c.columns >= 64)]
+    wide = [c for c in tilings if c.vector > 1]
+    for overlapping in (c for c in listed if c.halo and not fits):
+        if min(problem.m, problem.n) >= 2 * overlapping.columns and (not wide or _splits_sectors(problem, target)):
+            return Choice(overlapping, "rows start in mid-sector, and the outputs do not fit in L2")
+    if not wide:
         # Tall tiles split fewer of out_t's sectors between blocks.
         tall = problem.entry == "ragged" and formula.activation is None
-        return Choice(
-            min(runnable, key=lambda c: (c.rows > 64) != tall), "the address, width or strides allow no wide loads"
-        )
+        chosen = min(tilings, key=lambda c: (c.rows > 64) != tall)
+        return Choice(chosen, "the address, width or strides allow no wide loads")
     if formula.activation and problem.m * problem.n < _FEW_ELEMENTS * target.multiprocessors:
-        narrowest = min((c for c in runnable if c.vector > 1), key=lambda c: c.columns)
-        return Choice(narrowest, "small tiles share so little arithmetic out evenly")
-    fits = target.keeps_in_l2(sum(problem.tensors[name].nbytes for name in ("out", "out_t") if name in problem.tensors))
+        return Choice(min(wide, key=lambda c: c.columns), "small tiles share so little arithmetic out evenly")
     # Tall tiles write whole lines of out_t; short ones let one block's arithmetic overlap another's loads.
     tall = not fits and formula.activation is None
-    chosen = min(runnable, key=lambda c: (-c.vector, c.streaming != fits, (c.rows > 64) != tall))
+    chosen = min(wide, key=lambda c: (-c.vector, c.streaming != fits, (c.rows > 64) != tall))
     fused = "an activation" if formula.activation else "nothing"
     return Choice(chosen, f"the outputs {'fit' if fits else 'do not fit'} in L2, and {fused} is fused")
+
+
+def _splits_sectors(problem: CastProblem, target: Target) -> bool:
+    """More than the wide tilings can hide. They can order their blocks to suit one output, while L2 holds it."""
+    return problem.entry == "ragged" and (not problem.packs_rows(16) or problem.output_bytes > target.l2_bytes)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
+from typing import ClassVar
 
 from tensor_layouts import Layout
 
@@ -15,6 +16,7 @@ from opforge.generator.tensor import WIDEST_ACCESS
 class Tiling:
     """A block takes `rows` x `columns`, and each thread `depth` adjacent rows of them, in packs of `vector`."""
 
+    halo: ClassVar[int] = 0
     output_bytes: int
     rows: int
     columns: int
@@ -24,6 +26,10 @@ class Tiling:
 
     def __str__(self) -> str:
         return f"tile_{self.rows}x{self.columns}_v{self.vector}_d{self.depth}{'_cs' * self.streaming}"
+
+    @property
+    def fetches_split_sectors(self) -> bool:
+        return self.vector == 1
 
     @property
     def across(self) -> int:
@@ -82,12 +88,52 @@ class Tiling:
         return self.rows * self.columns * self.output_bytes + 4 * floats
 
 
-def configurations(formula: Formula) -> tuple[Tiling, ...]:
-    return _listed(WIDEST_ACCESS // formula.input.size, formula.output.size, bool(formula.block), formula.gated)
+@dataclass(frozen=True)
+class Overlapping:
+    """A block writes about `rows` x `columns`, in whole sectors, and for that casts a halo of a sector's length too."""
+
+    halo: ClassVar[int] = 32
+    vector: ClassVar[int] = 8
+    fetches_split_sectors: ClassVar[bool] = False
+    columns: ClassVar[int] = 192
+    threads: ClassVar[int] = 256
+    rows: ClassVar[int] = 64
+
+    def __str__(self) -> str:
+        return f"overlapping_{self.rows}x{self.columns}"
+
+    @cached_property
+    def tilers(self) -> dict[str, TVTiler]:
+        """A warp takes a row, with room for the halo and for any misalignment."""
+        width, warps = 32 * self.vector, self.threads // 32
+        depth = (self.halo + self.rows) // warps
+        load = Layout(((32, warps), (self.vector, depth)), ((self.vector, width), (1, warps * width)))
+        return {"load": TVTiler(load, (width, depth * warps))}
+
+    @property
+    def staged_bytes(self) -> int:
+        width, height = self.tilers["load"].shape
+        return (width + 2 * self.vector) * height
+
+    def shared_bytes(self, formula: Formula) -> int:
+        return self.staged_bytes + 4 * 32
+
+
+Configuration = Tiling | Overlapping
+
+
+def configurations(formula: Formula) -> tuple[Configuration, ...]:
+    tilings = _tilings(WIDEST_ACCESS // formula.input.size, formula.output.size, bool(formula.block), formula.gated)
+    # Anything more than a cast would be too dear to do twice, or needs the whole of the neighbouring tile. From f32 it
+    # measured no quicker.
+    only_casts = (formula.input.size, formula.output.size) == (2, 1) and not (
+        formula.block or formula.activation or formula.dbias
+    )
+    return (*tilings, Overlapping()) if only_casts else tilings
 
 
 @cache
-def _listed(vector: int, output_bytes: int, blockwise: bool, gated: bool) -> tuple[Tiling, ...]:
+def _tilings(vector: int, output_bytes: int, blockwise: bool, gated: bool) -> tuple[Tiling, ...]:
     tiling, deep = partial(Tiling, output_bytes), min(8, WIDEST_ACCESS // output_bytes)
     if blockwise:
         return tiling(BLOCK, BLOCK, vector, 8), tiling(BLOCK, BLOCK, vector, 8, True), tiling(BLOCK, BLOCK, 1, 8)

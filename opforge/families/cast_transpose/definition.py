@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from opforge.families.cast_transpose import choice, libraries, plan, problem, reference
-from opforge.families.cast_transpose.configurations import Tiling, configurations
+from opforge.families.cast_transpose.configurations import Configuration, configurations
 from opforge.families.cast_transpose.formula import Formula, formulas
 from opforge.families.cast_transpose.problem import CastProblem
 from opforge.families.quantise import largest
@@ -32,13 +32,15 @@ class CastTranspose(Definition):
         self.elements = (formula.input, formula.output)
         self.configurations = configurations(formula)
 
-    def entries(self, configuration: Tiling) -> Sequence[Entry]:
+    def entries(self, configuration: Configuration) -> Sequence[Entry]:
         return tuple(plan.entries(self.formula, configuration).values())
 
-    def tilers(self, configuration: Tiling) -> Mapping[str, TVTiler]:
+    def tilers(self, configuration: Configuration) -> Mapping[str, TVTiler]:
         return configuration.tilers
 
-    def refusal(self, configuration: Tiling, problem: CastProblem) -> str | None:
+    def refusal(self, configuration: Configuration, problem: CastProblem) -> str | None:
+        if configuration.halo:
+            return "it needs rows of adjacent elements, at one stride from each other" if problem.is_strided else None
         if configuration.vector > 1 and not problem.packs_rows(configuration.vector):
             return f"it loads {configuration.vector} elements at once, which the address, width or strides do not allow"
         return None
@@ -48,11 +50,11 @@ class CastTranspose(Definition):
             self.formula, [c for c in self.configurations if not self.refusal(c, problem)], problem, target
         )
 
-    def plan(self, configuration: Tiling, problem: CastProblem, target: Target) -> Plan:
-        return plan.plan(self.formula, configuration, problem)
+    def plan(self, configuration: Configuration, problem: CastProblem, target: Target) -> Plan:
+        return plan.plan(self.formula, configuration, problem, target)
 
     def problem_class(self, problem: CastProblem) -> str:
-        widest = max(c.vector for c in self.configurations if not self.refusal(c, problem))
+        widest = max(c.vector for c in self.configurations if not c.halo and not self.refusal(c, problem))
         outputs = "+".join(name for name in ("out", "out_t") if name in problem.tensors)
         return f"{problem.entry} v{widest} {outputs} m<={size_class(problem.m)} n<={size_class(problem.n)}"
 
@@ -110,6 +112,11 @@ class PerTensor(CastTranspose):
 
     def check_calls(self) -> Iterator[Mapping[str, Any]]:
         yield from super().check_calls()
+        if any(c.halo for c in self.configurations):
+            # One tile has neighbours on all sides, and x is misaligned otherwise than out.
+            yield self.example(163, 453) | {
+                "x": Tensor(self.formula.input, (163, 453), (455, 1), self.formula.input.size)
+            }
         call = self.example(2100, 8)
         yield call | {"amax": None, "noop": call["amax"], "scale": call.get("scale") and 300.0}
 

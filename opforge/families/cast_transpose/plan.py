@@ -3,11 +3,11 @@
 from functools import cache
 from typing import Any
 
-from opforge.families.cast_transpose.configurations import Tiling
+from opforge.families.cast_transpose.configurations import Configuration
 from opforge.families.cast_transpose.formula import Formula
 from opforge.families.cast_transpose.problem import BY_ROW, MOST_MODES, CastProblem
 from opforge.families.modes import divisors
-from opforge.generator import Entry, Field, Launch, Parameters, Plan
+from opforge.generator import Entry, Field, Launch, Parameters, Plan, Target
 from opforge.generator.parameters import reciprocal
 from opforge.generator.tensor import Mode
 
@@ -16,18 +16,22 @@ BAND = 64
 FINISH_TILE = 8, 32
 # Where only out_t is ragged, going down first lets the two parts of its split sectors meet in L2: up to 10% quicker.
 _RAGGED_GROUP = 64
+# On a multiprocessor. Left alone, ptxas takes the registers of two, which is 15% slower.
+_OVERLAPPING_BLOCKS = 4
 _SCALES = ("scale_inv", "scale_inv_t")
 
 
 @cache
-def entries(formula: Formula, tiling: Tiling) -> dict[str, Entry]:
-    listed = {}
-    for name in ("aligned", "ragged", "strided") if tiling.vector == 1 else ("aligned", "ragged"):
+def entries(formula: Formula, tiling: Configuration) -> dict[str, Entry]:
+    listed, extra = {}, [Field.value("fetches_sectors", "bool")] * tiling.fetches_split_sectors
+    names = ("aligned", "ragged", "strided") if tiling.vector == 1 else ("aligned", "ragged")
+    for name in ("ragged",) if tiling.halo else names:
         traits = {"kAligned": name == "aligned", "kStrided": name == "strided"}
-        parameters = Parameters(name.title(), _fields(formula, name == "strided"), traits)
+        parameters = Parameters(name.title(), [*_fields(formula, name == "strided"), *extra], traits)
         # Arithmetic gains from the fewer registers and more blocks that ptxas picks when it is left alone. It
         # then spills in the kernels with wide outputs.
         resident = None if name != "strided" and formula.output.size == 1 and (formula.backward or formula.block) else 1
+        resident = _OVERLAPPING_BLOCKS if tiling.halo else resident
         listed[name] = Entry(name, "cast", parameters, tiling.threads, waits=True, resident_blocks=resident)
     if not formula.block:
         listed["clear"] = Entry(
@@ -73,13 +77,14 @@ def _fields(formula: Formula, strided: bool) -> list[Field]:
     return [*fields, Field.value("scale", "f32")]
 
 
-def plan(formula: Formula, tiling: Tiling, problem: CastProblem) -> Plan:
+def plan(formula: Formula, tiling: Configuration, problem: CastProblem, target: Target) -> Plan:
     tensors, listed, m, n = problem.tensors, entries(formula, tiling), problem.m, problem.n
     if formula.block and m * n == 0:
         return Plan([])
     # An empty problem still gets one block, which writes scale_inv.
-    down, across = (-(-m // tiling.rows), -(-n // tiling.columns)) if m * n else (1, 1)
-    group = min(_RAGGED_GROUP if problem.entry == "ragged" and tiling.vector > 1 else 1, 1 << down.bit_length() - 1)
+    down, across = (-(-(m + tiling.halo) // tiling.rows), -(-(n + tiling.halo) // tiling.columns)) if m * n else (1, 1)
+    goes_down = problem.entry == "ragged" and tiling.vector > 1 and not tiling.halo
+    group = min(_RAGGED_GROUP if goes_down else 1, 1 << down.bit_length() - 1)
     bands, width = -(-m // BAND), n * (1 + formula.gated)
     scratch_bytes = formula.dbias * bands * width * 4
     modes = (problem.modes + [Mode(1, {})] * MOST_MODES)[: MOST_MODES if problem.is_strided else 1]
@@ -107,13 +112,16 @@ def plan(formula: Formula, tiling: Tiling, problem: CastProblem) -> Plan:
         "amax": "amax" if m * n else None,
         "scale_pointer": "scale" if "scale" in tensors else None,
         "scratch": "scratch" if scratch_bytes else None,
+        # Up to 20% quicker where the blocks that share a sector come far apart, and a little slower elsewhere.
+        "fetches_sectors": problem.entry == "ragged" and not target.keeps_in_l2(problem.output_bytes),
         "row_modes": len(problem.modes),
         **divisors(modes[:-1]),
     }
     arguments["across_multiplier"], arguments["across_shift"] = reciprocal(across, 32)
     launches = [Launch(listed["clear"], (1,), {"amax": "amax"})] if problem.clears_amax else []
     grid = (-(-down // group) * group * across,)
-    launches.append(Launch(listed[problem.entry], grid, arguments, tiling.shared_bytes(formula)))
+    entry = listed["ragged" if tiling.halo else problem.entry]
+    launches.append(Launch(entry, grid, arguments, tiling.shared_bytes(formula)))
     if formula.dbias and width:
         arguments = arguments | {"dbias_stride": tensors["dbias"].strides[0]}
         launches.append(

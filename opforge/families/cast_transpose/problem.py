@@ -30,6 +30,10 @@ class CastProblem(Problem):
         matrices = [self.tensors[name] for name in (*BY_ROW, "out_t") if name in self.tensors]
         return len(self.modes) > 1 or any(t.strides[-1] != 1 for t in matrices if t.shape[-1] > 1)
 
+    @property
+    def output_bytes(self) -> int:
+        return sum(self.tensors[name].nbytes for name in ("out", "out_t") if name in self.tensors)
+
     def packs_rows(self, vector: int) -> bool:
         strides = {name: stride for name, stride in self.modes[0].strides.items() if name in self.tensors}
         return not self.is_strided and all(
