@@ -6,6 +6,7 @@ import os
 import random
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import opforge
@@ -32,6 +33,7 @@ def memory() -> None:
             assert len(op._calls) <= 1024 and len(op._shortcuts) <= 1024
             op._calls.clear()
             op._shortcuts.clear()
+        team.synchronize()
         gc.collect()
         ctypes.CDLL(None).malloc_trim(0)
         torch.cuda.empty_cache()
@@ -48,9 +50,11 @@ def memory() -> None:
         )
         for number in range(CALLS):
             if number == CALLS // 5:
-                before = held()
+                before, start = held(), time.perf_counter()
             m, n = rng.randint(1, rows), rng.randint(1, columns)
             calls[number % len(calls)](pool[: 2 * m * n].view(2, m, n))
+        milliseconds = (time.perf_counter() - start) / (CALLS - CALLS // 5) * 1e3
+        print(f"A call, most often with a new shape, took {milliseconds:.2f} ms.")
         host, device = ((after - earlier) / 2**20 for after, earlier in zip(held(), before, strict=True))
     figure = f"host {host:+.1f} MiB, device {f'{device:+.1f} MiB' if on_gpu else 'not measured'}"
     target(f"{CALLS:,} calls with changing shapes leave memory flat", figure, host < 8 and device <= 2)

@@ -19,13 +19,17 @@ def activations() -> None:
     columns = {"plain": plain}
     for activation, problems in fused.items():
         results = [measure(rows) for rows in problems]
-        ours = columns[activation] = [result["opforge"].microseconds for result in results]
-        ratio = geometric_mean(p / f for p, f in zip(plain, ours, strict=True))
-        target(f"bias and {activation} keep 0.95x the plain speed", f"{ratio:.3f}x", ratio >= 0.95)
-        for peer in PEERS:
-            theirs = columns[f"{activation}, {peer}"] = [result[peer].microseconds for result in results]
-            ratio = geometric_mean(t / f for t, f in zip(theirs, ours, strict=True))
-            target(f"and run at 1.5x {peer}", f"{ratio:.2f}x", ratio >= 1.5)
+        columns[activation] = [result["opforge"].microseconds for result in results]
+        columns[f"{activation}, torch.compile"] = [result["torch_compile"].microseconds for result in results]
+    # Its tuner often misses on a shape that it gets right with the other activation, which costs about the same.
+    theirs = [min(times) for times in zip(*(columns[f"{a}, torch.compile"] for a in ACTIVATIONS), strict=True)]
+    for activation in ACTIVATIONS:
+        kept, gain = (
+            geometric_mean(other / own for other, own in zip(others, columns[activation], strict=True))
+            for others in (plain, theirs)
+        )
+        target(f"bias and {activation} keep 0.95x the plain speed", f"{kept:.3f}x", kept >= 0.95)
+        target("and run at 1.5x the better torch.compile column", f"{gain:.2f}x", gain >= 1.5)
     table(
         ["m", "n", "partitions", *columns],
         ([*s.values(), *times] for s, *times in zip(SUITE, *columns.values(), strict=True)),
