@@ -1,6 +1,8 @@
 """Local teams: on the emulator, a thread for each rank."""
 
+import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -8,6 +10,7 @@ from helpers import assert_same_bits, dtype, json_rows, random
 
 import opforge
 from opforge import Team
+from opforge.generator import Plan
 from opforge.manifest import loader
 from opforge.manifest.operation import definition_of
 from opforge.profiler.check import Selection, run_checks
@@ -139,6 +142,28 @@ def test_a_rank_that_never_comes_is_named_and_the_device_stays_usable(device, ar
     team.close()
     with Team.local(2) as team:
         assert (team.allreduce(X) == 2).all()
+
+
+@pytest.mark.parametrize("config", ["one_shot_eager", "two_shot_eager"])
+def test_a_rank_that_dies_after_the_roll_call_is_named_rather_than_the_root(device, arrays, monkeypatch, config):
+    (x, *outs), team = (arrays[0](X[0].copy()) for _ in range(4)), Team.local(3, timeout=1)
+    op = opforge.Manifest().get("tile_sum_allreduce_f32")  # Of its own, since it keeps the plans.
+    whole_plan = definition_of(op).plan
+
+    def plan(configuration, problem, target):
+        (launch,) = whole_plan(configuration, problem, target).launches
+        return Plan([replace(launch, grid=(1, 1)) if problem.team.rank == 2 else launch])
+
+    def call(member, stream):
+        time.sleep(0.2 * (member.rank == 0))
+        op(x, team=member, out=outs[member.rank], config=config, stream=stream)
+
+    monkeypatch.setattr(definition_of(op), "plan", plan)
+    op.bind(x, team=team.member(0), config=config)
+    each_member(team, device, call, (1, 2, 0))
+    with pytest.raises(RuntimeError, match="rank 2 did not come"):
+        team.synchronize()
+    team.close()
 
 
 @pytest.mark.parametrize(("shape", "name"), [((8, 3), "f32"), ((0,), "f32"), ((300, 800), "f32"), ((3, 8), "f16")])

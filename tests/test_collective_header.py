@@ -121,7 +121,8 @@ def test_tiles_side_by_side_in_one_matrix_do_not_overlap(device):
     assert (out[:, 0, 0, 0] == [2, 2, 4, 4]).all()
 
 
-FENCED, EAGER = {"st.release.sys", "ld.acquire.sys"}, {"st.relaxed.sys", "ld.relaxed.sys", "ld.acquire.sys"}
+FENCED = {"st.release.sys", "ld.acquire.sys"}
+EAGER = FENCED | {"st.relaxed.sys", "ld.relaxed.sys"}
 
 
 @pytest.mark.parametrize(

@@ -14,16 +14,16 @@ _FEW_ELEMENTS = 10240
 def choose(formula: Formula, listed: Sequence[Configuration], problem: CastProblem, target: Target) -> Choice:
     fits = target.keeps_in_l2(problem.output_bytes)
     # The narrow tile splits a sector on every row that is not aligned, which can double a large array's time.
-    tilings = [c for c in listed if isinstance(c, Tiling) and (fits or c.columns >= 64)]
+    tilings = [c for c in listed if isinstance(c, Tiling) and (fits or c.columns >= min(64, problem.n))]
     wide = [c for c in tilings if c.vector > 1]
     for overlapping in (c for c in listed if c.halo and not fits):
         if min(problem.m, problem.n) >= 2 * overlapping.columns and (not wide or _splits_sectors(problem, target)):
             return Choice(overlapping, "rows start in mid-sector, and the outputs do not fit in L2")
     if not wide:
-        # Tall tiles split fewer of out_t's sectors between blocks.
-        tall = problem.entry == "ragged" and formula.activation is None
+        # Tall tiles split fewer of out_t's sectors between blocks, and leave fewer threads idle on short rows.
+        tall = problem.n <= 64 or (problem.entry == "ragged" and formula.activation is None)
         chosen = min(tilings, key=lambda c: (c.rows > 64) != tall)
-        return Choice(chosen, "the address, width or strides allow no wide loads")
+        return Choice(chosen, "the address, width or strides allow no 16-byte loads")
     if formula.activation and problem.m * problem.n < _FEW_ELEMENTS * target.multiprocessors:
         return Choice(min(wide, key=lambda c: c.columns), "small tiles share so little arithmetic out evenly")
     # Tall tiles write whole lines of out_t; short ones let one block's arithmetic overlap another's loads.
@@ -34,5 +34,8 @@ def choose(formula: Formula, listed: Sequence[Configuration], problem: CastProbl
 
 
 def _splits_sectors(problem: CastProblem, target: Target) -> bool:
-    """More than the wide tilings can hide. They can order their blocks to suit one output, while L2 holds it."""
-    return problem.entry == "ragged" and (not problem.packs_rows(16) or problem.output_bytes > target.l2_bytes)
+    """More of them than the wide tilings can hide, which is one output's, while L2 holds most of what is written."""
+    out_t = problem.tensors["out_t"]
+    return not out_t.aligns(32, out_t.strides[0]) and (
+        not problem.packs_rows(16) or problem.output_bytes > target.l2_bytes * 3 / 4
+    )

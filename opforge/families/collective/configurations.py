@@ -33,7 +33,7 @@ class WithBarriers:
 
 @dataclass(frozen=True)
 class Eager:
-    """Data goes straight to the receivers' inboxes, with tags that double its size and spare the barriers."""
+    """Data goes straight to the receivers' inboxes, with tags that double its size so that it waits for no barrier."""
 
     eager: ClassVar[bool] = True
     roll_call_blocks: ClassVar[int] = 1

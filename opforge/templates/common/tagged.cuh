@@ -12,7 +12,7 @@ struct alignas(16) TwoWords {
 #ifdef OPFORGE_HOST
     if (!valid) return;
     emulator::check_write(address, sizeof(*this));
-    store_relaxed(&address->low, low), store_relaxed(&address->high, high);
+    __atomic_store_n(&address->low, low, __ATOMIC_RELAXED), __atomic_store_n(&address->high, high, __ATOMIC_RELAXED);
 #else
     asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.relaxed.sys.global.v2.u64 [%1], {%2, %3}; }"
                  :: "r"(int(valid)), "l"(address), "l"(low), "l"(high) : "memory");

@@ -12,13 +12,6 @@ OPFORGE_INLINE void store_release(unsigned long long* address, unsigned long lon
   asm volatile("st.release.sys.global.u64 [%0], %1;" ::"l"(address), "l"(value) : "memory");
 #endif
 }
-OPFORGE_INLINE void store_relaxed(unsigned long long* address, unsigned long long value) {
-#ifdef OPFORGE_HOST
-  __atomic_store_n(address, value, __ATOMIC_RELAXED);
-#else
-  asm volatile("st.relaxed.sys.global.u64 [%0], %1;" ::"l"(address), "l"(value) : "memory");
-#endif
-}
 OPFORGE_INLINE unsigned long long load_acquire(const unsigned long long* address) {
 #ifdef OPFORGE_HOST
   return __atomic_load_n(address, __ATOMIC_ACQUIRE);
@@ -125,11 +118,7 @@ struct Group {
   // Afterwards every rank's earlier accesses are visible, unless it gives false: then the team has failed for good.
   OPFORGE_INLINE bool barrier(unsigned call) { return arrive(call), wait(call); }
 
-  // Checks that every rank has come to the same call. It has no fence, and makes no access visible.
-  OPFORGE_INLINE void call_roll(unsigned call) { arrive<false>(call), wait(call); }
-
   // The barrier's two halves, for work that no other rank depends on to go between them.
-  template <bool kReleases = true>
   OPFORGE_INLINE void arrive(unsigned call) {
     Team* receiver = team->members[lane % Team::kMostRanks];
     failed = any_of<kScope>(failed);
@@ -137,8 +126,7 @@ struct Group {
     const unsigned long long flag = (unsigned long long)++epoch << 32 | call;
     for (int other = lane; other < ranks; other += threads_of<kScope>()) {
       if (other != lane) receiver = team->members[other];
-      unsigned long long* const place = &receiver->meetings[number].flags[epoch % 2][rank];
-      kReleases ? store_release(place, flag) : store_relaxed(place, flag);
+      store_release(&receiver->meetings[number].flags[epoch % 2][rank], flag);
     }
     if (lane == 0) team->meetings[number].epoch = epoch;
   }
