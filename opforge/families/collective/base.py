@@ -62,6 +62,7 @@ class Collective(Definition):
     """The type that crosses ranks."""
     operator: str | None = "sum"
     slots_per_run = 1
+    resident_eager_threads = 512
 
     def tilers(self, configuration: Exchange) -> Mapping[str, TVTiler]:
         return {"run": run_tiler(configuration.threads, WIDEST_ACCESS // self.element.size)}
@@ -89,9 +90,7 @@ class Collective(Definition):
 
     def _resident_blocks(self, configuration: Exchange) -> int:
         """On a multiprocessor. The launch bounds promise it, and the grid counts on it."""
-        # An eager thread holds every rank's letter, which would leave too few registers for a gate's two halves.
-        threads = 384 if configuration.eager and self.slots_per_run > 1 else 512
-        return threads // configuration.threads
+        return (self.resident_eager_threads if configuration.eager else 512) // configuration.threads
 
     def _runs(self, configuration: Exchange, problem: CollectiveProblem) -> int:
         return -(-problem.elements // (configuration.threads * WIDEST_ACCESS // self.element.size))

@@ -44,6 +44,7 @@ class Fused(Collective):
     updated = ("team", "amax")
     per_rank = ("workspace", "weights")
     element, pattern = F32, "split_k"
+    resident_eager_threads = 384  # Each holds every rank's letter, and the epilogue would spill.
 
     def __init__(self, formula: Formula, sampled: bool) -> None:
         self.formula, self.sampled = formula, sampled
