@@ -95,4 +95,5 @@ def configurations(element_bytes: int) -> tuple[Configuration, ...]:
         Columns(vector, 256, streaming=False),
         *(Columns(1, across, 16) for across in (4, 8, 32, 256)),
         Columns(1, 256, 8),
+        *(Rows(1, 1, 4, rows) for rows in (1, 4)),
     )
