@@ -199,6 +199,24 @@ def test_the_defaults_for_outputs_that_leave_l2(device, monkeypatch, name, shape
     assert_equals_reference(name, x=random(shape, "bf16"))
 
 
+@pytest.mark.parametrize(
+    ("m", "n", "expected"),
+    [
+        (5001, 6003, "overlapping_64x192"),
+        (5004, 6004, "overlapping_64x192"),
+        (5024, 6016, "tile_128x64_v8_d4"),
+        (501, 603, "tile_128x64_v1_d8"),
+        (2**20, 12, "tile_64x32_v4_d4_cs"),
+        (2**18, 60, "tile_128x64_v1_d8"),
+        (2**18, 124, "tile_64x128_v1_d8"),
+    ],
+)
+def test_the_default_tile_suits_the_width_and_alignment(m, n, expected):
+    definition = definition_of(opforge.get("cast_transpose_bf16_e4m3"))
+    problem = definition.problem(**definition.example(m, n))
+    assert str(definition.choose(problem, Target("any", 90, 132, 60 << 20)).configuration) == expected
+
+
 def test_the_transpose_is_free_of_bank_conflicts():
     operations = opforge.find("cast_transpose_bf16,cast_transpose_f32,blockwise")
     for tiling in {configuration for op in operations for configuration in op.configurations if not configuration.halo}:

@@ -93,7 +93,7 @@ class Collective(Definition):
         return (self.resident_eager_threads if configuration.eager else 512) // configuration.threads
 
     def _runs(self, configuration: Exchange, problem: CollectiveProblem) -> int:
-        return -(-problem.elements // (configuration.threads * WIDEST_ACCESS // self.element.size))
+        return -(-problem.elements // self.tilers(configuration)["run"].shape[0])
 
     def _room(self, configuration: Exchange, team: TeamMemory, target: Target) -> int:
         """The most blocks that a rank can give to data."""
