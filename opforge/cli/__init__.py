@@ -17,7 +17,7 @@ _COMMANDS = {
     "build": ("building", "Compile kernels into the cache."),
     "check": ("building", "Compile and verify kernels with no GPU."),
     "profile": ("profiling", "Verify, then time, each configuration on each problem."),
-    "tune": ("profiling", "Keep the fastest configurations for calls from Python."),
+    "tune": ("tuning", "Keep the fastest configurations for calls from Python."),
     "compare": ("results", "Compare two sweeps; fail if the second is slower."),
     "report": ("results", "Make an offline HTML page of results."),
     "self-test": ("self_test", "Check the collectives on this machine's GPUs."),
