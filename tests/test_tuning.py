@@ -8,7 +8,7 @@ import pytest
 from helpers import F32, timed_row, write_rows
 
 import opforge
-from opforge.generator import Tensor, render
+from opforge.generator import Target, Tensor, render
 from opforge.manifest import loader, tuning
 from opforge.manifest.operation import definition_of, named_configuration
 from opforge.profiler.tune import pick_winners
@@ -18,6 +18,7 @@ DEFINITION = definition_of(OP)
 TUNED = "staged_t128_v4_c64_d16_s5"
 CLASS = DEFINITION.problem_class(DEFINITION.problem(Tensor.dense("f32", (3, 2, 8))))
 HASH = render.source_hash(DEFINITION, named_configuration(OP, TUNED))
+TARGET = Target("GPU X", 90, 132, 50 << 20)
 SHOW = f"show {F32} --m=2 --n=8 --partitions=3"
 
 
@@ -37,14 +38,39 @@ def dispatched(monkeypatch):
 def test_dispatch_and_show_use_the_table(device, table, cli, monkeypatch):
     tuning.add_winners(table, [tuning.Winner(device.target.name, F32, CLASS, TUNED, HASH, 1.0)])
     assert dispatched(monkeypatch) == TUNED
-    assert f"{TUNED} would run.\nWhy: tuned" in cli(SHOW).stdout
+    output = cli(SHOW).stdout
+    assert f"{TUNED} would run.\nWhy: tuned" in output and "older source" not in output
 
 
-@pytest.mark.parametrize(("name", "source_hash", "why"), [("host", "0", "stale"), ("other", HASH, "nothing is tuned")])
-def test_a_stale_or_foreign_entry_is_ignored(table, cli, monkeypatch, name, source_hash, why):
-    tuning.add_winners(table, [tuning.Winner(name, F32, CLASS, TUNED, source_hash, 1.0)])
+def test_an_entry_outlives_an_edit_of_its_source(table, cli, monkeypatch):
+    tuning.add_winners(table, [tuning.Winner("host", F32, CLASS, TUNED, "0", 1.0)])
+    assert dispatched(monkeypatch) == TUNED
+    output = cli(SHOW).stdout
+    assert f"{TUNED} would run.\nWhy: tuned" in output and "measured on older source" in output
+
+
+@pytest.mark.parametrize(
+    ("name", "configuration", "why"), [("host", "gone", "no longer exists"), ("other", TUNED, "nothing is tuned")]
+)
+def test_a_dead_or_foreign_entry_is_ignored(table, cli, monkeypatch, name, configuration, why):
+    tuning.add_winners(table, [tuning.Winner(name, F32, CLASS, configuration, HASH, 1.0)])
     assert dispatched(monkeypatch) != TUNED
     assert why in cli(SHOW).stdout
+
+
+def test_an_entry_that_cannot_run_the_problem_is_ignored(table):
+    odd = DEFINITION.problem(Tensor.dense("f32", (3, 1, 7)))
+    tuning.add_winners(table, [tuning.Winner(TARGET.name, F32, DEFINITION.problem_class(odd), TUNED, HASH, 1.0)])
+    choice = tuning.choose(DEFINITION, odd, TARGET)
+    assert choice.configuration == DEFINITION.choose(odd, TARGET).configuration and "cannot run" in choice.reason
+
+
+def test_an_untuned_operation_is_not_asked_for_its_class(table, monkeypatch):
+    others = [("GPU Y", F32), (TARGET.name, "another")]
+    tuning.add_winners(table, [tuning.Winner(*other, CLASS, TUNED, HASH, 1.0) for other in others])
+    monkeypatch.setattr(type(DEFINITION), "problem_class", None)
+    problem = DEFINITION.problem(Tensor.dense("f32", (3, 2, 8)))
+    assert tuning.tuned_or_default(DEFINITION, problem, TARGET) == DEFINITION.choose(problem, TARGET).configuration
 
 
 @pytest.mark.parametrize("content", ["<<<<<<< HEAD", '{"format": "opforge-tuning", "version": 99}', "[]"])

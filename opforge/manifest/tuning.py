@@ -7,12 +7,13 @@ import warnings
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from opforge.errors import ArgumentError
 from opforge.generator import Choice, Definition, Problem, Target, render
 from opforge.manifest.cache import cache_folder
 from opforge.manifest.files import replace_file
+from opforge.manifest.records import read_record
 
 FORMAT, VERSION = "opforge-tuning", 1
 
@@ -25,8 +26,14 @@ class Winner(NamedTuple):
     source_hash: str
     microseconds: float
 
+    @property
+    def key(self) -> tuple[str, str, str]:
+        return self.device, self.operation, self.problem_class
+
 
 Table = dict[tuple[str, str, str], Winner]
+_ByOperation = dict[tuple[str, str], dict[str, Winner]]
+"""Entries by device and operation, then by class."""
 
 
 def table_path() -> Path:
@@ -43,9 +50,20 @@ def read_table(path: Path) -> Table:
             raise ValueError(f"its format is {content['format']!r}")
         if content["version"] != VERSION:
             raise ValueError(f"it has version {content['version']}, and this opforge reads {VERSION}")
-        return {winner[:3]: winner for winner in (Winner(**entry) for entry in content["entries"])}
-    except (ValueError, KeyError, TypeError) as error:
-        raise ArgumentError(f"{path} is not a tuning table that opforge can read: {error}") from None
+        if not isinstance(content["entries"], list):
+            raise ValueError("its entries are not a list")
+        winners = [_read_entry(number, entry) for number, entry in enumerate(content["entries"], 1)]
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        cause = f"it has no {error}" if isinstance(error, KeyError) else error
+        raise ArgumentError(f"{path} is not a tuning table that opforge can read: {cause}") from None
+    return {winner.key: winner for winner in winners}
+
+
+def _read_entry(number: int, entry: Any) -> Winner:
+    try:
+        return read_record(Winner, entry)
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"in entry {number}, {error}") from None
 
 
 def add_winners(
@@ -67,25 +85,45 @@ def add_winners(
     return [table[winner[:3]] for winner in winners]
 
 
+def tuned_or_default(definition: Definition, problem: Problem, target: Target) -> Any:
+    """The configuration that a call runs. The problem's class is asked for only if its operation has been tuned."""
+    entries = _entries(definition, target)
+    winner = entries.get(definition.problem_class(problem)) if entries else None
+    tuned = None if winner is None else find_configuration(definition, winner.configuration)
+    if tuned is not None and not definition.refusal(tuned, problem):
+        return tuned
+    return definition.choose(problem, target).configuration
+
+
 def choose(definition: Definition, problem: Problem, target: Target) -> Choice:
-    """The tuned configuration if one applies, else the family's default."""
-    path, problem_class = table_path(), definition.problem_class(problem)
-    winner = _table_in_use(path).get((target.name, definition.name, problem_class))
+    """The same configuration, and the reason for it."""
+    configuration = tuned_or_default(definition, problem, target)
+    problem_class = definition.problem_class(problem)
+    winner = _entries(definition, target).get(problem_class)
     if winner is None:
         obstacle = f"nothing is tuned for [{problem_class}] on {target.name}"
+    elif str(configuration) == winner.configuration:
+        reason = f"tuned: it won [{problem_class}] on {target.name}, by {table_path()}"
+        if winner.source_hash != render.source_hash(definition, configuration):
+            reason += "; it was measured on older source, so tune again to be sure of it"
+        return Choice(configuration, reason)
+    elif (tuned := find_configuration(definition, winner.configuration)) is None:
+        obstacle = f"the tuned {winner.configuration}, in {table_path()}, no longer exists"
     else:
-        tuned = next((c for c in definition.configurations if str(c) == winner.configuration), None)
-        if tuned is None or render.source_hash(definition, tuned) != winner.source_hash:
-            obstacle = f"the entry in {path} is stale, as the kernel's source has changed"
-        elif refusal := definition.refusal(tuned, problem):
-            obstacle = f"the tuned {tuned} cannot run this problem: {refusal}"
-        else:
-            return Choice(tuned, f"tuned: it won [{problem_class}] on {target.name}, by {path}")
-    default = definition.choose(problem, target)
-    return Choice(default.configuration, f"default: {default.reason}; {obstacle}")
+        obstacle = f"the tuned {tuned} cannot run this problem: {definition.refusal(tuned, problem)}"
+    return Choice(configuration, f"default: {definition.choose(problem, target).reason}; {obstacle}")
 
 
-def _table_in_use(path: Path) -> Table:
+def find_configuration(definition: Definition, name: str) -> Any:
+    """None if the operation has none by that name."""
+    return next((configuration for configuration in definition.configurations if str(configuration) == name), None)
+
+
+def _entries(definition: Definition, target: Target) -> dict[str, Winner]:
+    return _table_in_use(table_path()).get((target.name, definition.name), {})
+
+
+def _table_in_use(path: Path) -> _ByOperation:
     try:
         status = path.stat()
     except OSError:
@@ -94,12 +132,14 @@ def _table_in_use(path: Path) -> Table:
 
 
 @lru_cache(maxsize=4)
-def _read_once(path: Path, stamp: object) -> Table:
+def _read_once(path: Path, stamp: object) -> _ByOperation:
     """A bad table costs speed alone, so it is no reason to stop a program."""
+    entries: _ByOperation = {}
     try:
         if stamp is None:
             raise ArgumentError(f"OPFORGE_TUNING names {path}, which does not exist")
-        return read_table(path)
+        for winner in read_table(path).values():
+            entries.setdefault((winner.device, winner.operation), {})[winner.problem_class] = winner
     except (ArgumentError, OSError) as error:
         warnings.warn(f"{error}; opforge uses its default configurations", stacklevel=1)
-        return {}
+    return entries
