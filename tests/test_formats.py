@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from helpers import F32, json_rows
@@ -47,3 +47,10 @@ def test_a_csv_file_can_still_be_appended_to(cli):
     shutil.copy(SAMPLES / "results-1.split_k.csv", "old.split_k.csv")
     cli(f"profile --kernels={F32} --m=1 --n=8 --configs=default --output=old --append")
     assert Path("old.split_k.csv").read_bytes().startswith((SAMPLES / "results-1.split_k.csv").read_bytes())
+
+
+def test_a_row_that_lacks_an_argument_has_it_at_its_default():
+    row = read_results([SAMPLES / "results-1.jsonl"])[0]
+    older = replace(row, arguments={name: value for name, value in row.arguments.items() if name != "beta"})
+    assert older.key == row.key
+    assert older.key != replace(row, arguments=row.arguments | {"beta": 1}).key

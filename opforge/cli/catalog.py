@@ -14,8 +14,7 @@ from opforge.manifest import loader, tuning
 from opforge.manifest.compilers import compile_for_gpu
 from opforge.manifest.operation import definition_of, named_configuration
 from opforge.manifest.registry import MANIFEST
-from opforge.profiler.results import arguments_text
-from opforge.profiler.space import make_jobs
+from opforge.profiler.space import arguments_text, make_jobs
 from opforge.runtime.device import open_device
 
 

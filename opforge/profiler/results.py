@@ -1,23 +1,25 @@
 """One measurement, and the versioned JSON Lines file that holds them."""
 
+import codecs
 import json
 import math
 from collections.abc import Hashable, Iterable
 from dataclasses import asdict, dataclass, field
+from functools import cache
 from pathlib import Path
-from typing import Any, get_origin, get_type_hints
+from typing import Any
 
 from opforge.errors import ArgumentError
+from opforge.manifest.records import read_record
+from opforge.manifest.registry import families
+from opforge.profiler.space import arguments_text, parse_values
 
 FORMAT, VERSION = "opforge-results", 1
 HEADER = json.dumps({"format": FORMAT, "version": VERSION}) + "\n"
 BAD = ("incorrect", "failed")
 GOOD = ("passed", "not_verified")
 DISPOSITIONS = (*GOOD, *BAD, "not_supported", "not_run", "invalid_problem")
-
-
-def arguments_text(arguments: dict[str, Any]) -> str:
-    return " ".join(f"{name}={value}" for name, value in arguments.items() if value != "none")
+_LONGEST_HEADER = 500
 
 
 @dataclass
@@ -52,7 +54,9 @@ class Row:
 
     @property
     def problem_key(self) -> tuple[str, tuple[tuple[str, Any], ...]]:
-        return self.operation, tuple(sorted(self.arguments.items()))
+        """An argument that the family gained after the row was written counts at its default."""
+        defaults = _default_arguments(self.kind) if self.kind in families() else {}
+        return self.operation, tuple(sorted((defaults | self.arguments).items()))
 
     @property
     def key(self) -> Hashable:
@@ -88,7 +92,9 @@ class Row:
         return json.dumps(asdict(self)) + "\n"
 
 
-_FIELD_TYPES = {name: dict if get_origin(hint) is dict else hint for name, hint in get_type_hints(Row).items()}
+@cache
+def _default_arguments(kind: str) -> dict[str, Any]:
+    return {flag.name: parse_values(flag, flag.default)[0] for flag in families()[kind].flags}
 
 
 def read_results(paths: Iterable[Path]) -> list[Row]:
@@ -102,39 +108,61 @@ def read_results(paths: Iterable[Path]) -> list[Row]:
 
 
 def read_lines(path: Path) -> tuple[list[Row], bytes]:
-    """The whole rows, and what a killed sweep left of the next one."""
+    """The whole rows, and what a killed sweep left of the next one. The file may be several, joined end to end."""
     rows: list[Row] = []
     with path.open("rb") as file:
-        _check_header(path, file.readline(1000))
+        header = _header(file.readline(_LONGEST_HEADER))
+        if header is None:
+            raise ArgumentError(f"{path} is not an opforge result file; --json writes those")
+        _check_version(path, header)
         for number, line in enumerate(file, 2):
+            # Where a joined file lacked its last line end, the next one's header shares that line.
+            text = line.strip().removesuffix(HEADER.strip().encode()).removesuffix(codecs.BOM_UTF8)
+            if not text:
+                continue
             try:
-                if line.strip():
-                    rows.append(_parse_row(line))
+                fields = json.loads(text)
+            except (ValueError, RecursionError):
+                if not line.endswith(b"\n"):
+                    return rows, line
+                raise ArgumentError(f"{path}, line {number}, is torn, or is not JSON; mend or delete it") from None
+            if _is_header(fields):
+                _check_version(path, fields)
+                continue
+            try:
+                rows.append(_read_row(fields))
             except (TypeError, ValueError) as error:
-                if line.endswith(b"\n"):
-                    raise ArgumentError(f"{path}, line {number}, is not a result row: {error}") from None
-                return rows, line
+                raise ArgumentError(f"{path}, line {number}, is not a result row: {error}") from None
     return rows, b""
 
 
-def _check_header(path: Path, line: bytes) -> None:
+def is_result_file(path: Path) -> bool:
+    with path.open("rb") as file:
+        return _header(file.readline(_LONGEST_HEADER)) is not None
+
+
+def _header(line: bytes) -> dict[str, Any] | None:
     try:
-        header = json.loads(line)
+        fields = json.loads(line)
     except ValueError:
-        header = None
-    if not isinstance(header, dict) or header.get("format") != FORMAT:
-        raise ArgumentError(f"{path} is not an opforge result file; --json writes those")
+        return None
+    return fields if _is_header(fields) else None
+
+
+def _is_header(fields: Any) -> bool:
+    return isinstance(fields, dict) and fields.get("format") == FORMAT
+
+
+def _check_version(path: Path, header: dict[str, Any]) -> None:
     if header.get("version") != VERSION:
-        raise ArgumentError(f"{path} has format version {header.get('version')}; this opforge reads {VERSION}")
+        raise ArgumentError(f"{path} has format version {header.get('version')!r}; this opforge reads {VERSION}")
 
 
-def _parse_row(line: bytes) -> Row:
-    row = Row(**json.loads(line))
-    for name, kind in _FIELD_TYPES.items():
-        value = getattr(row, name)
-        if not isinstance(value, kind) and not (type(value) is int and isinstance(0.0, kind)):
-            raise TypeError(f"{name} is {value!r}")
-    if row.disposition not in DISPOSITIONS or not 0 <= (row.runtime_ms or 0) < math.inf:
-        raise ValueError(f"its disposition is {row.disposition!r} and its runtime_ms {row.runtime_ms}")
-    hash(row.key)
+def _read_row(fields: Any) -> Row:
+    row = read_record(Row, fields)
+    if row.disposition not in DISPOSITIONS:
+        raise ValueError(f"disposition is {row.disposition!r}")
+    for name, value in row.arguments.items():
+        if not isinstance(value, str | int | float):
+            raise ValueError(f"the argument {name} is {value!r}")
     return row

@@ -14,7 +14,6 @@ from opforge.generator import Flag
 from opforge.manifest.operation import Operation, definition_of
 from opforge.manifest.patterns import matches
 from opforge.manifest.registry import MANIFEST, families
-from opforge.profiler.results import arguments_text
 
 MOST_JOBS = 100_000
 _LARGEST = 2**62
@@ -22,6 +21,10 @@ _LARGEST = 2**62
 
 class NothingToRunError(OpforgeError):
     """A selection that matches nothing."""
+
+
+def arguments_text(arguments: dict[str, Any]) -> str:
+    return " ".join(f"{name}={value}" for name, value in arguments.items() if value != "none")
 
 
 class Job(NamedTuple):
