@@ -18,9 +18,9 @@ x, weight, gradient = (
 
 
 def quantise(tensor, dtype):
-    """Training takes the scale from earlier steps' amax. Here a first cast stands in for them."""
-    amax = opforge.cast_transpose(tensor, dtype).amax
-    return opforge.cast_transpose(tensor, dtype, scale=torch.finfo(dtype).max / amax, amax=amax)
+    """Scales the largest magnitude to the type's largest value. The floor keeps the scale of zeros finite."""
+    amax = opforge.reduce(tensor, "absmax", out_dtype=torch.float32)
+    return opforge.cast_transpose(tensor, dtype, scale=torch.finfo(dtype).max / amax.clip(min=1e-30))
 
 
 x8, weight8 = quantise(x, torch.float8_e4m3fn), quantise(weight, torch.float8_e4m3fn)

@@ -64,8 +64,8 @@ def split_k_reduce(workspace: Any, *, out_dtype: Any = None, activation: str | N
 def reduce(x: Any, op: str, axis: Any = None, *, out_dtype: Any = None, **keywords: Any) -> Any:
     """NumPy's sum, prod, max, min, mean, argmax, argmin, all or any of x, over None, one axis or a tuple of them.
 
-    The output has x's type, unless `out_dtype` or `out` widens it. The other keywords are the operation's: keepdims,
-    out, config, stream and pdl.
+    "absmax" is the largest magnitude. The output has x's type, unless `out_dtype` or `out` widens it. The other
+    keywords are the operation's: keepdims, out, config, stream and pdl.
     """
     name = choose_operation("reduce", dtype_of("x", x), output_dtype(out_dtype, keywords), op)
     return MANIFEST.get(name)(x, axis, **keywords)

@@ -75,6 +75,48 @@ def test_special_values(device, shape, axis):
     assert (reduce(np.full(shape, -np.inf, np.float32), "argmax", axis) == 0).all()
 
 
+@pytest.mark.parametrize(("shape", "axis"), [((70,), 0), ((40_001,), 0), ((9_001, 4), 0)])
+def test_absmax_is_the_largest_magnitude(device, shape, axis):
+    x = random(shape)
+    assert_same_bits(reduce(x, "absmax", axis), abs(x).max(axis))
+    x[shape[0] // 2] = -np.inf
+    assert_same_bits(reduce(x, "absmax", axis), np.inf)
+    x[1] = np.nan
+    assert_same_bits(reduce(x, "absmax", axis), np.nan)
+    assert_same_bits(reduce(np.full(shape, -0.0, np.float32), "absmax", axis), 0.0)
+
+
+def test_absmax_of_the_lowest_integer_saturates_unless_widened(device):
+    x = np.array([5, -(2**31)], np.int32)
+    assert reduce(x, "absmax") == 2**31 - 1
+    assert reduce(x, "absmax", out_dtype="s64") == 2**31
+
+
+@pytest.mark.parametrize(("shape", "axis"), [((1,), 0), ((64,), 0), ((70, 16), 0), ((40_001,), 0)])
+def test_any_byte_but_zero_is_true(device, shape, axis):
+    raw = np.resize(np.array([2, 4, 128, 1, 254], np.uint8), shape)
+    for operator in ("all", "any"):
+        assert_same_bits(reduce(raw.view(bool), operator, axis), True)
+        assert_same_bits(reduce(raw[::-1].view(bool), operator, axis), True)
+
+
+@pytest.mark.parametrize("axis", [0, -1, (0,)])
+def test_a_0_d_array_answers_to_axis_0(device, axis):
+    for keepdims in (False, True):
+        result = reduce(np.array(3, np.float32), "sum", axis, keepdims=keepdims)
+        assert result.shape == () and result == 3
+
+
+def test_the_reference_is_numpys_on_problems_that_it_cuts_into_pieces():
+    x = random((3, 700, 300))
+    x[1, 650, 7] = x[2, 1, 1] = 9
+    for operator, axes in (("sum", [None, 0, (0, 2)]), ("min", [(1, 2)]), ("argmax", [None, 1])):
+        definition = definition_of(opforge.find(f"axis_reduce_{operator}_f32")[0])
+        for axis in axes:
+            numpys = getattr(np, operator)(x.astype(np.float64), axis)
+            assert_same_bits(definition.reference(x=x, axis=axis)["out"], numpys)
+
+
 def test_an_index_counts_in_row_major_order(device):
     x = np.zeros((5, 7), np.float32, "F")
     x[1, 5] = x[3, 0] = 1
@@ -109,6 +151,8 @@ def test_more_than_65535_blocks(device):
     [
         ((X, "sum", 2), {}, ValueError, r"axis 2 is out of range, as x has shape \(2, 3\)"),
         ((X, "sum", (1, -1)), {}, ValueError, "repeats an axis"),
+        ((X[0, 0, ...], "sum", 1), {}, ValueError, r"axis 1 is out of range, as x has shape \(\)"),
+        ((X[0, 0, ...], "sum", (0, -1)), {}, ValueError, "repeats an axis"),
         ((X, "sum", 1.0), {}, TypeError, "axis is 1.0"),
         ((X, "argmax", (0, 1)), {}, TypeError, "argmax takes None or an int"),
         ((X, "all"), {}, TypeError, "x holds f32; all takes bool"),

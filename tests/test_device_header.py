@@ -19,7 +19,7 @@ class EveryForm(Definition):
 
     def __init__(self, name):
         self.name, self.elements, self.header = f"header_{name}", [element_type(name)], opforge.device_header("reduce")
-        numbers = ["Sum", "Prod", "Max", "Min", "ArgMax", "ArgMin"]
+        numbers = ["Sum", "Prod", "Max", "Min", "AbsMax", "ArgMax", "ArgMin"]
         self.operators = ["All", "Any"] if name == "bool" else numbers + ["Mean"] * ("f" in name)
         fields = [Field.pointer("x", name), Field.pointer("out", "f64", writable=True)]
         self.entry = Entry("kernel", "every_operator", Parameters("Arguments", fields), 1024)
@@ -47,6 +47,10 @@ MANIFEST = opforge.Manifest()
 MANIFEST.register(Family("header", [], DEFINITIONS.values))
 
 
+def absmax(values, axis=None):
+    return abs(values).max(axis)
+
+
 @pytest.mark.parametrize("name", TYPES)
 def test_every_operator_form_and_block_shape(device, name):
     # Sums and products of these are exact in any order.
@@ -58,12 +62,18 @@ def test_every_operator_form_and_block_shape(device, name):
         threads = prod(block)
         results = MANIFEST.get(f"header_{name}")(x, block)
         for operator, got in zip(DEFINITIONS[name].operators, results, strict=True):
-            function = getattr(np, operator.lower())
+            function = absmax if operator == "AbsMax" else getattr(np, operator.lower())
             per_warp = [function(wide[t // 32 * 32 : min(t // 32 * 32 + 32, threads)]) for t in range(threads)]
             folded = np.pad(function(wide[:210].reshape(30, 7), axis=0), (0, threads))[:threads]
             whole = [function(part) for part in (wide[3:73], wide[:threads], wide[1 : threads + 1], wide[5:1505])]
             expected = np.stack(np.broadcast_arrays(per_warp, *whole, folded)).astype(np.float64)
             np.testing.assert_allclose(got, expected, rtol=1e-7 * (operator == "Mean"), err_msg=f"{operator} {block}")
+
+
+def test_any_byte_but_zero_in_a_buffer_is_true(device):
+    x = np.resize(np.array([2, 4, 128], np.uint8), 1600).view(bool)
+    forms_that_read_a_buffer = [1, 4, 5]
+    assert (MANIFEST.get("header_bool")(x, (7,))[:, forms_that_read_a_buffer] == 1).all()
 
 
 def test_an_unknown_header_is_named():

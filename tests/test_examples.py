@@ -1,10 +1,13 @@
 """The examples run as they stand: on the GPU if there is one, else small, on the emulator."""
 
+import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 from helpers import json_rows
 
+import opforge
 from opforge.runtime.device import why_no_gpu
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
@@ -54,6 +57,24 @@ def test_the_outputs_feed_fp8_gemms(device, python):
     pytest.importorskip("torch")
     hidden = {"CUDA_VISIBLE_DEVICES": ""} if device.is_host else {}
     assert python(EXAMPLES / "fp8_linear.py", **hidden).stdout.count("relative error") == 2
+
+
+@pytest.mark.parametrize("values", [[1, -60], [0, 0], [-3e-9, 0]])
+def test_the_readmes_fp8_recipe_keeps_negative_tiny_and_zero_tensors(values):
+    readme = (EXAMPLES.parent / "README.md").read_text()
+    recipe = re.search(r"^out = [^\n]*\n(.*?)```", readme, re.DOTALL | re.MULTILINE)[1]
+    names = {"opforge": opforge, "np": np, "out": np.array([values], np.float32)}
+    exec(recipe, names)
+    np.testing.assert_allclose(names["fp8"].out.astype(np.float32) * names["fp8"].scale_inv, [values], rtol=2**-4)
+
+
+def test_the_fp8_example_quantises_zeros():
+    torch = pytest.importorskip("torch")
+    function = re.search(r"^def quantise.*?\n\n\n", (EXAMPLES / "fp8_linear.py").read_text(), re.DOTALL | re.MULTILINE)
+    names = {"opforge": opforge, "torch": torch}
+    exec(function[0], names)
+    result = names["quantise"](torch.zeros(2, 8), torch.float8_e5m2)
+    assert not (result.out.float() * result.scale_inv).any()
 
 
 def test_a_kernel_that_all_reduces_from_inside(device, python):

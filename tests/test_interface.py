@@ -32,8 +32,8 @@ def test_the_public_names():
     ]
     assert all(getattr(opforge, name) for name in opforge.__all__)
     assert " ".join(opforge.generator.__all__) == (
-        "ArgumentError ArgumentTypeError Choice Definition Entry Family Field Flag Launch Parameters Plan Problem "
-        "TVTiler Target Tensor element_type expect_tensor"
+        "ArgumentError ArgumentTypeError Choice Definition Entry Family Field Flag Interval Launch Parameters Plan "
+        "Problem TVTiler Target Tensor element_type expect_tensor"
     )
     assert " ".join(name for name in dir(opforge.Team) if name[0] != "_") == (
         "allgather allreduce close from_process_group handle local member reduce split_k_reduce synchronize"

@@ -4,6 +4,7 @@ import ml_dtypes
 import numpy as np
 
 from opforge.generator.elements import ElementType
+from opforge.generator.interval import Interval
 
 
 def largest(element: ElementType) -> float:
@@ -24,3 +25,8 @@ def magnitudes(values: np.ndarray) -> np.ndarray:
 
 def raised_amax(held: np.ndarray, values: np.ndarray) -> np.ndarray:
     return np.maximum(held, magnitudes(values).max(initial=-np.inf)).astype(np.float32)
+
+
+def raised_amax_interval(held: Interval, values: Interval) -> Interval:
+    nearest_zero = np.clip(0, values.low, values.high)
+    return Interval(raised_amax(held.low, nearest_zero), raised_amax(raised_amax(held.high, values.low), values.high))

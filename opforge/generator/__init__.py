@@ -3,6 +3,7 @@
 from opforge.errors import ArgumentError, ArgumentTypeError
 from opforge.generator.contract import Choice, Definition, Entry, Family, Flag, Launch, Plan, Problem, Target
 from opforge.generator.elements import element_type
+from opforge.generator.interval import Interval
 from opforge.generator.parameters import Field, Parameters
 from opforge.generator.tensor import Tensor, expect_tensor
 from opforge.generator.tiler import TVTiler
@@ -16,6 +17,7 @@ __all__ = [
     "Family",
     "Field",
     "Flag",
+    "Interval",
     "Launch",
     "Parameters",
     "Plan",

@@ -10,6 +10,7 @@ import numpy as np
 
 from opforge.errors import UnsupportedError
 from opforge.generator.elements import ElementType
+from opforge.generator.interval import Tolerance
 from opforge.generator.parameters import Parameters
 from opforge.generator.tensor import Tensor
 from opforge.generator.tiler import TVTiler
@@ -161,9 +162,10 @@ class Definition(ABC):
 
     def tolerance(
         self, inputs: Mapping[str, Any], expected: Mapping[str, np.ndarray], *, peer: bool
-    ) -> Mapping[str, np.ndarray | float]:
-        """Per output, the error allowed on top of one step of its type. An output left out must match bit for bit.
+    ) -> Mapping[str, Tolerance]:
+        """Per output, the Interval in which its elements may lie. An output left out must match bit for bit.
 
+        A number or an array is looser: it is an error that is allowed on top of one whole step of the output's type.
         A `peer` is another library, which may round and order its arithmetic differently.
         """
         return {}

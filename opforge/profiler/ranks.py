@@ -11,6 +11,7 @@ import numpy as np
 
 from opforge.errors import UnsupportedError
 from opforge.generator import Definition, Problem, Tensor
+from opforge.generator.interval import Interval, Tolerance
 from opforge.generator.team import TeamMemory
 from opforge.manifest.registry import MANIFEST
 from opforge.profiler.bench import Bench, Settings, example_call
@@ -70,9 +71,13 @@ class RankWorkspace(Workspace):
         return {name: self._share(name, array) for name, array in self.whole.expected.items()}
 
     @cached_property
-    def own_tolerance(self) -> Mapping[str, np.ndarray | float]:
+    def own_tolerance(self) -> Mapping[str, Tolerance]:
         return {
-            name: self._share(name, allowed) for name, allowed in self.whole.own_tolerance.items() if name in self.slots
+            name: Interval(self._share(name, allowed.low), self._share(name, allowed.high))
+            if isinstance(allowed, Interval)
+            else self._share(name, allowed)
+            for name, allowed in self.whole.own_tolerance.items()
+            if name in self.slots
         }
 
 

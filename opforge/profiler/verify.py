@@ -1,14 +1,15 @@
 """Holds a launch's outputs against the reference."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import ml_dtypes
 import numpy as np
 
 from opforge.errors import OpforgeError
+from opforge.generator.boxes import Box, boxes
+from opforge.generator.interval import Interval, Tolerance
 from opforge.profiler.workspace import Workspace
-
-_CHUNK = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -41,29 +42,47 @@ def find_fault(workspace: Workspace, *, peer: bool = False, leniency: Leniency |
 
 
 def mismatches(
-    got: np.ndarray, expected: np.ndarray, allowed: np.ndarray | float | None = None, leniency: Leniency | None = None
+    got: np.ndarray, expected: np.ndarray, allowed: Tolerance | None = None, leniency: Leniency | None = None
 ) -> np.ndarray:
     """A flat mask. With no allowance the bits must be equal, but any NaN equals any NaN."""
     if got.dtype.kind == "c":
-        return mismatches(got.real, expected.real, allowed, leniency) | mismatches(
-            got.imag, expected.imag, allowed, leniency
-        )
-    allowances = np.broadcast_to(0.0 if allowed is None else allowed, got.shape).flat
-    got, expected = got.ravel(), expected.ravel()
-    wrong = got.view(f"u{got.itemsize}") != expected.view(f"u{got.itemsize}")
-    if got.dtype == bool or not wrong.any():
-        return wrong
-    for start in range(0, got.size, _CHUNK):
-        at = start + np.flatnonzero(wrong[start : start + _CHUNK])
-        with np.errstate(all="ignore"):
-            ours, theirs = got[at].astype(np.float64), expected[at].astype(np.float64)
-            gap, excused = abs(ours - theirs), np.isnan(ours) & np.isnan(theirs)
-            if allowed is not None:
-                excused |= np.isfinite(gap) & (gap <= allowances[at] + _step(theirs, got.dtype))
-            if leniency and leniency.epsilon:
-                excused |= gap < leniency.epsilon * np.maximum(abs(ours) + abs(theirs), leniency.nonzero_floor)
-        wrong[at] = ~excused
-    return wrong
+        parts = (np.real, np.imag)
+        real, imaginary = (mismatches(part(got), part(expected), _part_of(allowed, part), leniency) for part in parts)
+        return real | imaginary
+    expected = expected.reshape(got.shape)
+    wrong = np.empty(got.shape, bool)
+    for box in boxes(got.shape):
+        wrong[box] = _bits(got[box]) != _bits(expected[box])
+        if got.dtype != bool and wrong[box].any():
+            wrong[box] &= ~_excused(got, expected, allowed, leniency, box)
+    return wrong.ravel()
+
+
+@np.errstate(all="ignore")
+def _excused(
+    got: np.ndarray, expected: np.ndarray, allowed: Tolerance | None, leniency: Leniency | None, box: Box
+) -> np.ndarray:
+    def in_box(values: np.ndarray | float) -> np.ndarray:
+        return np.broadcast_to(values, got.shape)[box].astype(np.float64)
+
+    ours, theirs = in_box(got), in_box(expected)
+    gap = abs(ours - theirs)
+    excused = np.isnan(ours) & np.isnan(theirs)
+    if isinstance(allowed, Interval):
+        excused |= (in_box(allowed.low) <= ours) & (ours <= in_box(allowed.high)) & ~np.isnan(theirs)
+    elif allowed is not None:
+        excused |= np.isfinite(gap) & (gap <= in_box(allowed) + _step(theirs, got.dtype))
+    if leniency and leniency.epsilon:
+        excused |= gap < leniency.epsilon * np.maximum(abs(ours) + abs(theirs), leniency.nonzero_floor)
+    return excused
+
+
+def _part_of(allowed: Tolerance | None, part: Callable[[np.ndarray], np.ndarray]) -> Tolerance | None:
+    return Interval(part(allowed.low), part(allowed.high)) if isinstance(allowed, Interval) else allowed
+
+
+def _bits(values: np.ndarray) -> np.ndarray:
+    return values.view(f"u{values.itemsize}")
 
 
 def _step(values: np.ndarray, dtype: np.dtype) -> np.ndarray | float:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from opforge.generator import Definition, Problem, Tensor
+from opforge.generator.interval import Tolerance
 from opforge.generator.team import TeamMemory
 from opforge.profiler.inputs import Distribution
 from opforge.runtime.device import Device, Operand, view
@@ -110,11 +111,11 @@ class Workspace:
         return self.definition.reference(**self.inputs)
 
     @cached_property
-    def own_tolerance(self) -> Mapping[str, np.ndarray | float]:
+    def own_tolerance(self) -> Mapping[str, Tolerance]:
         return self.definition.tolerance(self.inputs, self.expected, peer=False)
 
     @cached_property
-    def peer_tolerance(self) -> Mapping[str, np.ndarray | float]:
+    def peer_tolerance(self) -> Mapping[str, Tolerance]:
         return self.definition.tolerance(self.inputs, self.expected, peer=True)
 
     @property

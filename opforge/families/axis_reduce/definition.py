@@ -12,6 +12,7 @@ from opforge.families.axis_reduce.formula import FORMULAS, Formula
 from opforge.families.axis_reduce.problem import ReduceProblem, check_call
 from opforge.generator import Choice, Definition, Entry, Plan, Target, Tensor, TVTiler
 from opforge.generator.contract import size_class
+from opforge.generator.interval import Tolerance
 
 _CORE = ("axis_reduce_sum_bf16_f32_bf16", "axis_reduce_sum_f32_f32_f32", "axis_reduce_max_bf16_f32_bf16")
 
@@ -49,8 +50,8 @@ class AxisReduce(Definition):
 
     def tolerance(
         self, inputs: Mapping[str, Any], expected: Mapping[str, np.ndarray], *, peer: bool
-    ) -> Mapping[str, np.ndarray | float]:
-        return reference.tolerance(self.formula, expected["out"], **inputs)
+    ) -> Mapping[str, Tolerance]:
+        return reference.tolerance(self.formula, **inputs)
 
     def condition(self, name: str, values: np.ndarray, problem: ReduceProblem) -> None:
         reference.condition(self.formula, values, problem.length)
@@ -91,13 +92,22 @@ class AxisReduce(Definition):
 
 def _with_cupy(operator: str, x: Any, axis: int, out: Any) -> None:
     widened = {"dtype": out.dtype} if operator in ("sum", "prod", "mean") and x.dtype != out.dtype else {}
-    getattr(x, operator)(axis=axis, out=out, **widened)
+    if operator == "absmax":
+        abs(x).max(axis=axis, out=out)
+    else:
+        getattr(x, operator)(axis=axis, out=out, **widened)
 
 
 def _with_torch(formula: Formula) -> Callable[..., None]:
     import torch
 
-    function = getattr(torch, {"max": "amax", "min": "amin"}.get(formula.operator, formula.operator))
+    def absmax(x: Any, axis: int, out: Any = None) -> Any:
+        if x.is_floating_point():
+            return torch.linalg.vector_norm(x, torch.inf, axis, out=out)
+        return torch.amax(x.abs(), axis, out=out)
+
+    renamed = {"max": torch.amax, "min": torch.amin, "absmax": absmax}
+    function = renamed.get(formula.operator) or getattr(torch, formula.operator)
     typed = {"dtype": getattr(torch, formula.output.dtype.name)} if formula.operator in ("sum", "prod", "mean") else {}
     direct = bool(typed) or formula.gives_index or formula.input is formula.output
 

@@ -15,6 +15,7 @@ _OPERATORS = {
     "Mean": _FLOATS,
     **dict.fromkeys(("ArgMax", "ArgMin"), _INDICES),
     **dict.fromkeys(("All", "Any"), ("bool_bool_bool",)),
+    "AbsMax": _NUMBERS,
 }
 
 
@@ -32,6 +33,11 @@ class Formula:
     @property
     def name(self) -> str:
         return f"axis_reduce_{self.operator}_{self.input}_{self.accumulator}_{self.output}"
+
+    @property
+    def loaded(self) -> ElementType:
+        """The type that x is read as. Any byte but 0 is true, where C++ takes a bool to hold 0 or 1."""
+        return ELEMENT_TYPES["s8"] if self.input.category == "bool" else self.input
 
     @property
     def gives_index(self) -> bool:

@@ -34,7 +34,7 @@ def entries(formula: Formula, configuration: Configuration) -> dict[str, Entry]:
     listed = {}
     for name in ("aligned", "ragged", "strided") if configuration.vector > 1 else ("aligned", "strided"):
         strided = name == "strided"
-        fields = [Field.pointer("x", formula.input), *(Field.value(n, "s64") for n in ("chunk", "reduced_stride"))]
+        fields = [Field.pointer("x", formula.loaded), *(Field.value(n, "s64") for n in ("chunk", "reduced_stride"))]
         fields += _output_fields(formula, strided) + mode_fields("reduced") * strided
         if isinstance(configuration, Columns):
             fields += [Field.value(n, "s64" if strided else "u32") for n in ("width", "runs_across")]

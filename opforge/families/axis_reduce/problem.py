@@ -77,14 +77,15 @@ def _axes(formula: Formula, x: Tensor, axis: Any) -> list[int]:
     rank = len(x.shape)
     if axis is None:
         return list(range(rank))
+    nameable = max(rank, 1)  # As in torch and NumPy, a 0-d array answers to axis 0 and -1.
     listed = axis if isinstance(axis, tuple | list) and not formula.gives_index else [axis]
     for each in listed:
         if not isinstance(each, Integral) or isinstance(each, bool):
             allowed = "None or an int" if formula.gives_index else "None, an int or a tuple of ints"
             raise ArgumentTypeError(f"axis is {axis!r}; {formula.operator} takes {allowed}")
-        if not -rank <= int(each) < rank:
+        if not -nameable <= int(each) < nameable:
             raise ArgumentError(f"axis {each} is out of range, as x has shape {x.shape}")
-    axes = sorted({int(each) % rank for each in listed})
+    axes = sorted({int(each) % nameable for each in listed})
     if len(axes) < len(listed):
         raise ArgumentError(f"axis is {axis}, which repeats an axis")
-    return axes
+    return axes if rank else []

@@ -13,6 +13,7 @@ from opforge.families.cast_transpose.problem import CastProblem
 from opforge.families.quantise import largest
 from opforge.generator import Choice, Definition, Entry, Plan, Target, Tensor, TVTiler
 from opforge.generator.contract import size_class
+from opforge.generator.interval import Tolerance
 
 _CORE = (
     "cast_transpose_bf16_e4m3",
@@ -60,8 +61,8 @@ class CastTranspose(Definition):
 
     def tolerance(
         self, inputs: Mapping[str, Any], expected: Mapping[str, np.ndarray], *, peer: bool
-    ) -> Mapping[str, np.ndarray | float]:
-        return reference.tolerance(self.formula, inputs, expected, peer)
+    ) -> Mapping[str, Tolerance]:
+        return reference.tolerance(self.formula, inputs, peer)
 
     def flops(self, problem: CastProblem) -> int:
         """The multiplications by a scale."""

@@ -17,6 +17,7 @@ from opforge.families.split_k.formula import F32, Formula, formulas
 from opforge.families.split_k.problem import SplitKProblem
 from opforge.generator import Entry, Field, Parameters, Plan, Target, Tensor
 from opforge.generator.elements import ElementType
+from opforge.generator.interval import Tolerance
 from opforge.generator.team import TeamMemory, expect_team
 
 _PER_RANK = ("workspace", "weights", "out")
@@ -81,26 +82,18 @@ class Fused(Collective):
 
     def tolerance(
         self, inputs: Mapping[str, Any], expected: Mapping[str, np.ndarray], *, peer: bool
-    ) -> Mapping[str, np.ndarray | float]:
-        return reference.tolerance(
-            self.formula, self._as_one_rank(inputs), {**expected, "out": expected["out"][0]}, peer
-        )
+    ) -> Mapping[str, Tolerance]:
+        return reference.tolerance(self.formula, self._as_one_rank(inputs), peer)
 
     def _as_one_rank(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """The call whose partitions are the ranks' sums."""
-        workspace, weights = inputs["workspace"], inputs.get("weights")
-        sums = [
-            reference.reference(
-                replace(self.formula, output=F32, epilogue=None),
-                {
-                    "workspace": own,
-                    "axis": inputs.get("axis", 0),
-                    "weights": None if weights is None else weights[rank],
-                },
-            )["out"]
-            for rank, own in enumerate(workspace)
-        ]
-        return {**inputs, "workspace": np.stack(sums), "axis": 0, "weights": None}
+        workspace, weights, axis = inputs["workspace"], inputs.get("weights"), inputs.get("axis", 0)
+        plain_sum = replace(self.formula, output=F32, epilogue=None)
+        sums = np.empty((len(workspace), *np.delete(workspace.shape[1:], axis)), np.float32)
+        for rank, own in enumerate(workspace):
+            call = {"workspace": own, "axis": axis, "weights": None if weights is None else weights[rank]}
+            sums[rank] = reference.reference(plain_sum, call)["out"]
+        return {**inputs, "workspace": sums, "axis": 0, "weights": None}
 
     def example(self, ranks: int, m: int, n: int, partitions: int, **others: Any) -> dict[str, Any]:
         call, team = examples.example(self.formula, m, n, partitions, **others), TeamMemory.local(ranks)

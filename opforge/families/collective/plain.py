@@ -12,6 +12,7 @@ from opforge.families.collective.configurations import EXCHANGES, Exchange, With
 from opforge.families.collective.problem import PlainProblem, check_call
 from opforge.families.modes import mode_arguments, mode_fields, padded
 from opforge.generator import Entry, Field, Parameters, Plan, Target, Tensor, element_type
+from opforge.generator.boxes import boxes
 from opforge.generator.elements import ElementType
 from opforge.generator.team import MOST_RANKS, TeamMemory
 
@@ -68,15 +69,9 @@ class Plain(Collective):
         if self.operator is None:
             merged = np.concatenate([np.atleast_1d(each) for each in x])
         else:
-            merged = x[0].astype(np.float32) + np.float32(0 if self.operator == "sum" else -0.0)
-            for each in (each.astype(np.float32) for each in x[1:]):
-                if self.operator == "sum":
-                    merged += each
-                else:
-                    merged = np.where(
-                        (each > merged if self.operator == "max" else each < merged) | np.isnan(each), each, merged
-                    )
-        merged = np.asarray(merged).astype(self.element.dtype)
+            merged = np.empty(x.shape[1:], x.dtype)
+            for box in boxes(merged.shape):
+                merged[box] = _merged(self.operator, x[:, *box].astype(np.float32))
         return {"out": merged if self.pattern == "reduce" else np.broadcast_to(merged, (len(x), *merged.shape))}
 
     def example(self, ranks: int, m: int, n: int, partitions: int = 0) -> dict[str, Any]:
@@ -90,6 +85,18 @@ class Plain(Collective):
         yield self.example(3, 5, 4000) | {"team": TeamMemory.local(3, WithBarriers.block_bytes)}
         yield self.example(2, 5, 16) | {"x": Tensor(self.element, (2, 5, 16), (-160, 32, 1))}
         yield self.example(3, 5, 7) | {"x": Tensor(self.element, (3, 5, 7), (1, -3, 20), self.element.size)}
+
+
+def _merged(operator: str, ranks: np.ndarray) -> np.ndarray:
+    """In the order of the ranks."""
+    merged = ranks[0] + np.float32(0 if operator == "sum" else -0.0)
+    for each in ranks[1:]:
+        if operator == "sum":
+            merged += each
+        else:
+            beats = each > merged if operator == "max" else each < merged
+            merged = np.where(beats | np.isnan(each), each, merged)
+    return merged
 
 
 @cache

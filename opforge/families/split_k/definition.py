@@ -14,6 +14,7 @@ from opforge.families.split_k.formula import Formula, formulas
 from opforge.families.split_k.problem import SplitKProblem
 from opforge.generator import Choice, Definition, Entry, Plan, Target, TVTiler
 from opforge.generator.contract import size_class
+from opforge.generator.interval import Tolerance
 
 
 class SplitK(Definition):
@@ -66,8 +67,8 @@ class SplitK(Definition):
 
     def tolerance(
         self, inputs: Mapping[str, Any], expected: Mapping[str, np.ndarray], *, peer: bool
-    ) -> Mapping[str, np.ndarray | float]:
-        return reference.tolerance(self.formula, inputs, expected, peer)
+    ) -> Mapping[str, Tolerance]:
+        return reference.tolerance(self.formula, inputs, peer)
 
     def check_calls(self) -> Iterator[Mapping[str, Any]]:
         return examples.check_calls(self.formula)

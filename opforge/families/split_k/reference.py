@@ -3,106 +3,147 @@
 from collections.abc import Mapping
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from opforge.families.exact import multiply, multiply_add
-from opforge.families.quantise import raised_amax, saturate
+from opforge.families.quantise import raised_amax, raised_amax_interval, saturate
 from opforge.families.split_k.formula import Formula
+from opforge.generator.boxes import Box, boxes
+from opforge.generator.interval import Interval
 
 # No built-in activation is steeper than hardswish.
 _STEEPEST = 1.5
 
 
+class _Linear:
+    """alpha * sum + beta * source + bias, in some columns of the workspace, for any box of them."""
+
+    def __init__(self, formula: Formula, inputs: Mapping[str, Any], columns: slice) -> None:
+        self.dtype = formula.accumulator.dtype
+        self.alpha = _scalar(_given(inputs, "alpha", 1), self.dtype)
+        self.beta = _scalar(_given(inputs, "beta", 0), self.dtype)
+        workspace, axis = inputs["workspace"], inputs.get("axis", 0)
+        whole = np.moveaxis(workspace, axis, 0)
+        self.partitions = whole[..., columns]
+        self.shape = self.partitions.shape[1:]
+        self.weights = self.source = self.bias = None
+        if inputs.get("weights") is not None:
+            weights = np.moveaxis(inputs["weights"][..., None], axis, 0)
+            self.weights = np.broadcast_to(weights, self.partitions.shape)
+        if self.beta != 0:
+            self.source = inputs["source"][..., columns]
+        if inputs.get("bias") is not None:
+            self.bias = np.broadcast_to(inputs["bias"], whole.shape[1:])[..., columns]
+
+    def value(self, box: Box) -> np.ndarray:
+        partitions = self.partitions[:, *box]
+        total = np.zeros(partitions.shape[1:], self.dtype)
+        for k, partition in enumerate(partitions):
+            if self.weights is None:
+                total += partition.astype(self.dtype, copy=False)
+            else:
+                weight = self.weights[k][box].astype(self.dtype)
+                total = np.where(weight == 0, total, multiply_add(weight, partition.astype(self.dtype), total))
+        addend = (
+            np.zeros_like(total) if self.source is None else multiply(self.beta, self.source[box].astype(self.dtype))
+        )
+        total = multiply_add(self.alpha, total, addend)
+        return total if self.bias is None else total + self.bias[box].astype(self.dtype)
+
+    def reordering_error(self, box: Box) -> np.ndarray:
+        """A bound on the gap between two orders of the sum, each of which rounds once per term."""
+        partitions = self.partitions[:, *box]
+        magnitude = np.zeros(partitions.shape[1:])
+        for k, partition in enumerate(partitions):
+            magnitude += abs(partition if self.weights is None else partition * self.weights[k][box])
+        magnitude *= abs(self.alpha)
+        for factor, addend in ((self.beta, self.source), (1, self.bias)):
+            if addend is not None:
+                magnitude += abs(factor) * abs(addend[box]).astype(np.float64)
+        limits = np.finfo(self.dtype)
+        return (len(partitions) + 4) * (float(limits.eps) * magnitude + float(limits.smallest_subnormal))
+
+
+class _Result:
+    """What is computed before the conversion to the output type, for any box of the output."""
+
+    def __init__(self, formula: Formula, inputs: Mapping[str, Any]) -> None:
+        self.formula, self.inputs = formula, inputs
+        width = np.moveaxis(inputs["workspace"], inputs.get("axis", 0), 0).shape[-1] // (1 + formula.gated)
+        self.left = _Linear(formula, inputs, slice(width))
+        self.right = _Linear(formula, inputs, slice(width, None)) if formula.gated else None
+        self.shape = self.left.shape
+        self.dtype = formula.real.dtype if formula.activation else formula.accumulator.dtype
+
+    def value(self, box: Box) -> np.ndarray:
+        value = self._activated(box)
+        if self.right:
+            value = value * self.right.value(box)
+        return value.astype(self.dtype)
+
+    def interval(self, box: Box, peer: bool) -> Interval:
+        value = self._activated(box)
+        error = self.left.reordering_error(box) if peer else 0.0
+        if activation := self.formula.activation:
+            # A peer's exact activation may round in another order.
+            bound = activation.error_bound(self.dtype) or 2 * float(np.finfo(self.dtype).eps)
+            error = _STEEPEST * error + bound * (1 + abs(value))
+        if self.right:
+            right = self.right.value(box)
+            right_error = self.right.reordering_error(box) if peer else 0.0
+            error = error * abs(right) + (abs(value) + error) * right_error
+            value = value * right
+        return Interval.around(value, error, self.dtype)
+
+    def _activated(self, box: Box) -> np.ndarray:
+        """A smooth activation's value stays in float64."""
+        linear, activation = self.left.value(box), self.formula.activation
+        if activation is None:
+            return linear
+        defaults = activation.parameters
+        parameters = {name: self.dtype.type(_given(self.inputs, name, default)) for name, default in defaults.items()}
+        return np.asarray(
+            activation.reference(linear.astype(self.dtype if activation.exact else np.float64), **parameters)
+        )
+
+
 @np.errstate(all="ignore")
 def reference(formula: Formula, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
-    values = _linear(formula, **inputs)
-    if activation := formula.activation:
-        real = formula.real.dtype
-        parameters = {name: real.type(_given(inputs, name, default)) for name, default in activation.parameters.items()}
-        left, right = np.split(values, 2, axis=-1) if formula.gated else (values, None)
-        values = np.asarray(activation.reference(left.astype(real if activation.exact else np.float64), **parameters))
-        values = (values if right is None else values * right).astype(real)
-    if not formula.saturates:
-        return {"out": values.astype(formula.output.dtype)}
-    results = {"out": saturate(values * _scalar(_given(inputs, "scale", 1), np.float32), formula.output)}
-    return results | ({} if inputs.get("amax") is None else {"amax": raised_amax(inputs["amax"], values)})
+    result, amax = _Result(formula, inputs), inputs.get("amax")
+    out = np.empty(result.shape, formula.output.dtype)
+    for box in boxes(out.shape):
+        value = result.value(box)
+        out[box] = _converted(formula, inputs, value)
+        if amax is not None:
+            amax = raised_amax(amax, value)
+    return {"out": out} | ({} if amax is None else {"amax": amax})
 
 
 @np.errstate(all="ignore")
-def tolerance(
-    formula: Formula, inputs: Mapping[str, Any], expected: Mapping[str, np.ndarray], peer: bool
-) -> dict[str, np.ndarray | float]:
-    activation = formula.activation
-    if not peer and (activation is None or activation.exact):
+def tolerance(formula: Formula, inputs: Mapping[str, Any], peer: bool) -> dict[str, Interval]:
+    is_smooth = formula.activation is not None and not formula.activation.exact
+    if formula.accumulator.category == "integer" or not (peer or is_smooth):
         return {}
-    scale = abs(float(_scalar(_given(inputs, "scale", 1), np.float32)))
-    error: Any = _reordering_error(formula, **inputs) if peer else 0.0
-    if activation:
-        # A peer's exact activation may round in another order.
-        bound = activation.error_bound(formula.real.dtype) or 2 * float(np.finfo(formula.real.dtype).eps)
-        magnitude = expected["amax"] if "amax" in expected else abs(expected["out"].astype(formula.real.dtype)) / scale
-        if formula.gated:
-            left, right = np.split(abs(_linear(formula, **inputs).astype(formula.real.dtype)), 2, axis=-1)
-            left_error, right_error = np.split(
-                np.broadcast_to(error, (*left.shape[:-1], 2 * left.shape[-1])), 2, axis=-1
-            )
-            error = (_STEEPEST * left_error + bound) * right + left * right_error + bound * magnitude
-        else:
-            error = _STEEPEST * error + bound * (1 + magnitude)
-    rounding = 1 if formula.saturates and formula.output.category == "integer" else 0
-    return {"out": error * scale + rounding, "amax": float(np.max(error, initial=0, where=np.isfinite(error)))}
+    result, held = _Result(formula, inputs), inputs.get("amax")
+    low, high = (np.empty(result.shape, formula.output.dtype) for _ in range(2))
+    amax = None if held is None else Interval(held, held)
+    for box in boxes(result.shape):
+        values = result.interval(box, peer)
+        low[box], high[box] = (_converted(formula, inputs, end) for end in values)
+        if amax is not None:
+            amax = raised_amax_interval(amax, values)
+    out = Interval(high, low) if _scale(inputs) < 0 else Interval(low, high)
+    return {"out": out} | ({} if amax is None else {"amax": amax})
 
 
-def _linear(
-    formula: Formula,
-    workspace: np.ndarray,
-    source: Any = None,
-    alpha: Any = 1,
-    beta: Any = 0,
-    axis: int = 0,
-    bias: Any = None,
-    weights: Any = None,
-    **epilogue: Any,
-) -> np.ndarray:
-    accumulator = formula.accumulator.dtype
-    alpha, beta = _scalar(alpha, accumulator), _scalar(beta, accumulator)
-    partitions = np.moveaxis(workspace, axis, 0)
-    total = np.zeros(partitions.shape[1:], accumulator)
-    for k, partition in enumerate(partitions):
-        if weights is None:
-            total += partition.astype(accumulator, copy=False)
-        else:
-            weight = np.take(weights[..., None], k, axis).astype(accumulator)
-            total = np.where(weight == 0, total, multiply_add(weight, partition.astype(accumulator), total))
-    total = multiply_add(
-        alpha, total, multiply(beta, source.astype(accumulator)) if beta != 0 else np.zeros_like(total)
-    )
-    return total if bias is None else total + bias.astype(accumulator)
+def _converted(formula: Formula, inputs: Mapping[str, Any], values: np.ndarray) -> np.ndarray:
+    if formula.saturates:
+        return saturate(values * _scale(inputs), formula.output)
+    return values.astype(formula.output.dtype)
 
 
-def _reordering_error(
-    formula: Formula,
-    workspace: np.ndarray,
-    source: Any = None,
-    alpha: Any = 1,
-    beta: Any = 0,
-    axis: int = 0,
-    bias: Any = None,
-    weights: Any = None,
-    **epilogue: Any,
-) -> np.ndarray | float:
-    """A bound on the gap between two orders of the sum, each of which rounds once per term."""
-    if formula.accumulator.category == "integer":
-        return 0.0
-    partitions = np.moveaxis(workspace, axis, 0)
-    magnitude = np.zeros(partitions.shape[1:], np.float32)
-    for k, partition in enumerate(partitions):
-        magnitude += abs(partition) if weights is None else abs(partition * np.take(weights[..., None], k, axis))
-    magnitude *= abs(alpha)
-    for factor, addend in ((beta, source), (1, bias)):
-        magnitude += 0 if addend is None else abs(factor) * abs(addend).astype(np.float32)
-    return (len(partitions) + 4) * float(ml_dtypes.finfo(formula.accumulator.dtype).eps) * magnitude
+def _scale(inputs: Mapping[str, Any]) -> np.float32:
+    return _scalar(_given(inputs, "scale", 1), np.float32)
 
 
 def _given(inputs: Mapping[str, Any], name: str, default: float) -> Any:

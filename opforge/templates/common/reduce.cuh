@@ -3,9 +3,9 @@
 
 // Warp and block reductions: warp_reduce<Sum>(x), block_reduce<Max>(buffer, offset, count), and so on. Needs C++17.
 //
-// The operators are Sum, Prod, Max, Min, Mean, ArgMax, ArgMin, All and Any. __half and __nv_bfloat16 are reduced in
-// float and give float; ArgMax and ArgMin give the first such index, as a long long. Max and Min pass NaN on, integers
-// wrap, and the order of the arithmetic is fixed.
+// The operators are Sum, Prod, Max, Min, AbsMax, Mean, ArgMax, ArgMin, All and Any. __half and __nv_bfloat16 are
+// reduced in float and give float; ArgMax and ArgMin give the first such index, as a long long. Max, Min and AbsMax
+// pass NaN on, integer sums and products wrap, and the order of the arithmetic is fixed.
 namespace opforge {
 #define OPFORGE_PART static __device__ __forceinline__
 
@@ -19,16 +19,20 @@ template <> struct Arithmetic<float> {
   using Wrapping = float;
   OPFORGE_PART float highest() { return __int_as_float(0x7f800000); }
   OPFORGE_PART float lowest() { return -highest(); }
+  OPFORGE_PART float magnitude(float x) { return fabsf(x); }
 };
 template <> struct Arithmetic<double> : Arithmetic<float> {
   using Wide = double;
   using Wrapping = double;
+  OPFORGE_PART double magnitude(double x) { return fabs(x); }
 };
 template <class T, class Unsigned> struct IntegerArithmetic {
   using Wide = T;
   using Wrapping = Unsigned;
   OPFORGE_PART T highest() { return T(Unsigned(-1) >> 1); }
   OPFORGE_PART T lowest() { return -highest() - 1; }
+  // That of lowest() does not fit, and saturates.
+  OPFORGE_PART T magnitude(T x) { return x == lowest() ? highest() : x < 0 ? -x : x; }
 };
 template <> struct Arithmetic<int> : IntegerArithmetic<int, unsigned> {};
 template <> struct Arithmetic<long> : IntegerArithmetic<long, unsigned long> {};
@@ -77,6 +81,10 @@ template <class T, bool kMax> struct Extreme : OnValues<T> {
 };
 template <class T> struct Max : Extreme<T, true> {};
 template <class T> struct Min : Extreme<T, false> {};
+template <class T> struct AbsMax : Max<T> {
+  OPFORGE_PART T identity() { return 0; }
+  OPFORGE_PART T lift(T value, long long) { return Arithmetic<T>::magnitude(value); }
+};
 
 template <class T, bool kMax> struct ArgExtreme {
   using Order = Extreme<T, kMax>;
@@ -137,12 +145,17 @@ OPFORGE_PART State merge_block(State state, int rank, int threads) {
   return state;
 }
 
+template <class T>
+OPFORGE_PART auto read_wide(const T* address) { return typename Arithmetic<T>::Wide(*address); }
+// Any byte but 0 is true, where the compiler takes a bool to hold 0 or 1.
+OPFORGE_PART bool read_wide(const bool* address) { return *reinterpret_cast<const unsigned char*>(address) != 0; }
+
 // Elements first, first + step, ... below count, where element i is at buffer[i * stride].
 template <class Op, class T>
 OPFORGE_PART auto merge_elements(const T* buffer, long long first, long long step, long long count, long long stride = 1) {
   auto state = Op::identity();
   for (long long i = first; i < count; i += step) {
-    state = Op::merge(state, Op::lift(typename Arithmetic<T>::Wide(buffer[i * stride]), i));
+    state = Op::merge(state, Op::lift(read_wide(buffer + i * stride), i));
   }
   return state;
 }
