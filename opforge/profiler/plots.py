@@ -1,4 +1,4 @@
-"""The report's figures. Each takes the timed rows of one operation, device and cache mode."""
+"""The report's figures. Each takes the pooled rows of one operation, device, cache mode and set of conditions."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence

@@ -32,6 +32,12 @@ def conditions(row: Row) -> str:
     return " ".join(departures)
 
 
+def on_last_source(rows: Sequence[Row]) -> list[Row]:
+    """Runs of an edited kernel are no repeats of the earlier ones, so only the source that comes last counts."""
+    last = {(row.key, row.device, conditions(row)): row.source_hash for row in rows if row.source_hash}
+    return [row for row in rows if row.source_hash in ("", last.get((row.key, row.device, conditions(row))))]
+
+
 def pool(repeats: Sequence[Row]) -> Row:
     """One row for timed repeats: their median time, and the noise of that median, which falls with their number."""
     times = [row.runtime_ms or 0 for row in repeats]
@@ -40,7 +46,9 @@ def pool(repeats: Sequence[Row]) -> Row:
     distances = sorted(abs(time - middle) for time in times)
     between_runs = distances[3 * (len(times) - 1) // 4] / middle
     within_a_run = median(row.noise or 0 for row in repeats)
-    return replace(repeats[-1], runtime_ms=middle, noise=max(between_runs, within_a_run) / sqrt(len(times)))
+    noise = max(between_runs, within_a_run) / sqrt(len(times))
+    floors = [row.floor_ms for row in repeats if row.floor_ms]
+    return replace(repeats[-1], runtime_ms=middle, noise=noise, floor_ms=median(floors) if floors else None)
 
 
 def pool_all(rows: Iterable[Row]) -> list[Row]:
@@ -48,5 +56,5 @@ def pool_all(rows: Iterable[Row]) -> list[Row]:
     repeats: dict[Hashable, list[Row]] = defaultdict(list)
     for row in rows:
         if row.is_ranked:
-            repeats[row.key, row.device, row.source_hash, conditions(row)].append(row)
+            repeats[row.key, row.device, row.problem_class, row.source_hash, conditions(row)].append(row)
     return [pool(group) for group in repeats.values()]

@@ -11,14 +11,15 @@ from matplotlib import rc_context
 from matplotlib.figure import Figure
 
 from opforge.profiler import plots
+from opforge.profiler.repeats import conditions, on_last_source, pool_all
 from opforge.profiler.results import Row
 
 
 def render_report(rows: Sequence[Row]) -> str:
-    groups: dict[tuple[str, str, str], list[Row]] = defaultdict(list)
-    for row in rows:
-        if row.is_ranked and row.bytes:
-            groups[row.operation, row.device, row.cache].append(row)
+    groups: dict[tuple[str, str, str, str], list[Row]] = defaultdict(list)
+    for row in pool_all(on_last_source(rows)):
+        if row.bytes:
+            groups[row.operation, row.device, row.cache, conditions(row)].append(row)
     sections = []
     for heading, members in groups.items():
         providers = {row.provider for row in members}
@@ -33,6 +34,8 @@ def render_report(rows: Sequence[Row]) -> str:
     return environment.get_template("report.html.j2").render(
         sections=sections,
         rows=rows,
+        conditions=conditions,
+        has_conditions=any(map(conditions, rows)),
         devices={row.device: row.environment for row in rows if row.environment},
         counts=Counter(row.disposition for row in rows),
         tags=list(dict.fromkeys(tag for row in rows for tag in row.tags)),

@@ -117,7 +117,7 @@ def read_lines(path: Path) -> tuple[list[Row], bytes]:
         _check_version(path, header)
         for number, line in enumerate(file, 2):
             # Where a joined file lacked its last line end, the next one's header shares that line.
-            text = line.strip().removesuffix(HEADER.strip().encode()).removesuffix(codecs.BOM_UTF8)
+            text = line.replace(codecs.BOM_UTF8, b"").replace(HEADER.strip().encode(), b"").strip()
             if not text:
                 continue
             try:
