@@ -8,7 +8,9 @@ from pathlib import Path
 from helpers import F32, json_rows
 
 import opforge
-from opforge.manifest.tuning import read_table
+from opforge.generator import Target
+from opforge.manifest.operation import definition_of
+from opforge.manifest.tuning import choose, read_table
 from opforge.profiler.results import read_results
 
 SAMPLES = Path(__file__).parent / "formats"
@@ -24,6 +26,23 @@ def test_tuning_version_1():
     (stored,) = json.loads((SAMPLES / "tuning-1.json").read_text())["entries"]
     (read,) = read_table(SAMPLES / "tuning-1.json").values()
     assert read._asdict().items() >= stored.items()
+
+
+def test_the_stored_entry_is_still_in_force(monkeypatch):
+    monkeypatch.setenv("OPFORGE_TUNING", str(SAMPLES / "tuning-1.json"))
+    (entry,) = read_table(SAMPLES / "tuning-1.json").values()
+    definition = definition_of(opforge.get(entry.operation))
+    problem = definition.problem(**definition.example(m=1, n=4096, partitions=16))
+    choice = choose(definition, problem, Target(entry.device, 90, 132, 60 << 20))
+    assert str(choice.configuration) == entry.configuration and choice.reason.startswith("tuned")
+
+
+def test_no_problem_class_changes_its_name():
+    """Users' tuning entries are keyed by these."""
+    for case in json.loads((SAMPLES / "classes.json").read_text()):
+        definition = definition_of(opforge.get(case["operation"]))
+        problem = definition.problem(**definition.example(**case["arguments"]))
+        assert definition.problem_class(problem) == case["class"], case
 
 
 def test_no_operation_or_configuration_name_goes_away():

@@ -1,4 +1,5 @@
 import json
+import signal
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
@@ -16,6 +17,8 @@ from opforge.profiler.tune import pick_winners
 OP = opforge.get(F32)
 DEFINITION = definition_of(OP)
 TUNED = "staged_t128_v4_c64_d16_s5"
+RIVAL = "registers_t256_v4_r1_d4"
+OLDER = {"source_hash": "0"}
 CLASS = DEFINITION.problem_class(DEFINITION.problem(Tensor.dense("f32", (3, 2, 8))))
 HASH = render.source_hash(DEFINITION, named_configuration(OP, TUNED))
 TARGET = Target("GPU X", 90, 132, 50 << 20)
@@ -26,6 +29,23 @@ SHOW = f"show {F32} --m=2 --n=8 --partitions=3"
 def table(tmp_path, monkeypatch):
     monkeypatch.setenv("OPFORGE_TUNING", str(tmp_path / "tuning.json"))
     return tmp_path / "tuning.json"
+
+
+def measured(microseconds, name, m=1, **changes):
+    source_hash = render.source_hash(DEFINITION, named_configuration(OP, name))
+    return timed_row(microseconds, name, m, **{"problem_class": CLASS, "source_hash": source_hash} | changes)
+
+
+@pytest.fixture
+def tune(table, cli):
+    """Gives the configurations that the table then holds, and what was printed."""
+
+    def run(*rows, status=0):
+        write_rows("r.jsonl", rows)
+        output = cli("tune r.jsonl", status).stdout
+        return [entry.configuration for entry in tuning.read_table(table).values()], output
+
+    return run
 
 
 def dispatched(monkeypatch):
@@ -81,6 +101,15 @@ def test_a_bad_table_warns_calls_and_stops_the_tuner(table, cli, monkeypatch, co
     assert "not a tuning table" in cli("tune", 2).stderr and table.read_text() == content
 
 
+@pytest.mark.parametrize("name", tuning.Winner._fields)
+@pytest.mark.parametrize("value", [None, [], True])
+def test_a_wrongly_typed_entry_is_named(table, cli, name, value):
+    entry = tuning.Winner("host", F32, CLASS, TUNED, HASH, 1.0)._asdict() | {name: value}
+    table.write_text(json.dumps({"format": "opforge-tuning", "version": 1, "entries": [entry]}))
+    write_rows("r.jsonl", [measured(1, TUNED)])
+    assert f"in entry 1, {name} is {value}" in cli("tune r.jsonl", 2).stderr
+
+
 def test_winners_are_verified_on_a_gpu_and_best_over_their_class():
     def row(microseconds, name, m=1, **changes):
         return timed_row(microseconds, name, m, problem_class="c", **changes)
@@ -125,3 +154,83 @@ def test_a_winner_is_replaced_only_by_one_that_was_measured_against_it(table, cl
         cli("tune r.jsonl")
         assert [entry.configuration for entry in tuning.read_table(table).values()] == [winner]
     assert "taken whole" in cli("tune r.jsonl --kernels=f16", 2).stderr
+
+
+@pytest.mark.parametrize("times", [(10, 10, 1), (1, 10, 10), (10, 1, 10)])
+def test_one_lucky_repeat_does_not_win(table, tune, times):
+    tune(*(measured(us, RIVAL) for us in times), *(measured(us, TUNED) for us in (5, 5, 50)))
+    assert [(entry.configuration, entry.microseconds) for entry in tuning.read_table(table).values()] == [(TUNED, 5)]
+
+
+def test_times_under_other_settings_are_not_mixed_in(tune):
+    no_graphs = {"settings": {"use-cuda-graphs": False}}
+    rows = [measured(1, TUNED), measured(2, RIVAL), measured(30, TUNED, **no_graphs), measured(9, RIVAL, **no_graphs)]
+    assert tune(*rows)[0] == [TUNED]
+    assert tune(rows[1], rows[2])[0] == [TUNED]
+
+
+def test_older_source_never_replaces_a_current_entry(tune):
+    tune(measured(5, TUNED))
+    held, output = tune(measured(9, TUNED, **OLDER), measured(1, RIVAL, **OLDER))
+    assert held == [TUNED] and f"{RIVAL}, is from older source" in output
+    assert tune(measured(9, TUNED, **OLDER), measured(7, RIVAL))[0] == [TUNED]
+
+
+def test_older_source_fills_a_gap_until_there_is_better(tune):
+    older = measured(1, RIVAL, **OLDER)
+    gone = timed_row(0.5, "gone", problem_class=CLASS, **OLDER)
+    held, output = tune(older, gone)
+    assert held == [RIVAL] and "us  measured on older source" in output
+    assert "1 of the table's 2 entries were measured on older source" in tune(measured(1, RIVAL, problem_class="z"))[1]
+    held, output = tune(measured(5, TUNED), older)
+    assert held == [TUNED, RIVAL] and "1 rows were measured on older source" in output
+
+
+@pytest.mark.parametrize("disposition", ["incorrect", "failed"])
+def test_an_entry_found_faulty_goes_even_with_no_new_winner(tune, disposition):
+    tune(measured(1, TUNED))
+    held, output = tune(measured(0, TUNED, disposition=disposition), status=1)
+    assert held == [] and f"Removed {TUNED}" in output
+
+
+@pytest.mark.parametrize(
+    ("changes", "stays"),
+    [
+        ({"disposition": "incorrect", "problem_class": "other"}, False),
+        ({"disposition": "failed", "problem_class": "other"}, True),
+        ({"disposition": "incorrect", "device": "GPU Y"}, True),
+        ({"disposition": "incorrect", "provider": "cutlass"}, True),
+        ({"disposition": "incorrect", **OLDER}, True),
+    ],
+)
+def test_how_far_a_fault_reaches(tune, changes, stays):
+    fault = measured(0, TUNED, 2, **changes)
+    tune(measured(1, TUNED))
+    assert tune(fault, status=1)[0] == [TUNED] * stays
+    assert tune(fault, measured(1, TUNED), measured(2, RIVAL))[0] == [TUNED if stays else RIVAL]
+
+
+def test_an_entry_that_killed_its_worker_gives_way(tune):
+    tune(measured(1, TUNED))
+    assert tune(timed_row(0, TUNED, disposition="failed"), measured(2, RIVAL))[0] == [RIVAL]
+
+
+@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGHUP])
+def test_a_terminated_tuner_saves_its_winners(table, python, tmp_path, stop):
+    write_rows(tmp_path / "r.jsonl", [measured(1, TUNED)])
+    script = f"""
+import pathlib, signal
+from opforge.cli import main, options, tuning
+from opforge.profiler.results import read_results
+
+def sweep_that_is_stopped(options, keep):
+    keep(*read_results([pathlib.Path("r.jsonl")]))
+    signal.raise_signal({stop:d})
+
+signal.signal({stop:d}, signal.SIG_DFL)
+options.device_ordinals = lambda text: [0]
+tuning.run_sweep = sweep_that_is_stopped
+main(["tune"])
+"""
+    python("-c", script, status=128 + stop)
+    assert [entry.configuration for entry in tuning.read_table(table).values()] == [TUNED]

@@ -67,22 +67,30 @@ def _read_entry(number: int, entry: Any) -> Winner:
 
 
 def add_winners(
-    path: Path, winners: Sequence[Winner], is_superseded: Callable[[Winner], bool] = lambda held: True
-) -> list[Winner]:
-    """Gives the entries that the table then holds for these classes."""
+    path: Path,
+    winners: Sequence[Winner],
+    keeps: Callable[[Winner, Winner | None], bool] = lambda held, rival: rival is None,
+) -> tuple[Table, Table]:
+    """Gives the table before and after. `keeps` is asked of every entry, along with its class's winner, if any."""
     folder = path.resolve().parent
     folder.mkdir(parents=True, exist_ok=True)
+    rivals = {winner.key: winner for winner in winners}
     # The lock is on the folder, since the file itself is replaced, and a lock file would litter a repository.
     lock = os.open(folder, os.O_RDONLY)
     try:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        table = read_table(path)
-        table |= {new[:3]: new for new in winners if new[:3] not in table or is_superseded(table[new[:3]])}
-        entries = ",\n".join(json.dumps(winner._asdict()) for winner in sorted(table.values()))
-        replace_file(path, f'{{"format": "{FORMAT}", "version": {VERSION}, "entries": [\n{entries}\n]}}\n'.encode())
+        before = read_table(path)
+        after = rivals | {key: held for key, held in before.items() if keeps(held, rivals.get(key))}
+        if after != before:
+            _write_table(path, after)
     finally:
         os.close(lock)
-    return [table[winner[:3]] for winner in winners]
+    return before, after
+
+
+def _write_table(path: Path, table: Table) -> None:
+    entries = ",\n".join(json.dumps(winner._asdict()) for winner in sorted(table.values()))
+    replace_file(path, f'{{"format": "{FORMAT}", "version": {VERSION}, "entries": [\n{entries}\n]}}\n'.encode())
 
 
 def tuned_or_default(definition: Definition, problem: Problem, target: Target) -> Any:
