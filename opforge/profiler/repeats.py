@@ -5,7 +5,6 @@ from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
 from math import sqrt
 from statistics import median
-from typing import Any
 
 from opforge.profiler.bench import Settings
 from opforge.profiler.results import Row
@@ -15,13 +14,11 @@ _DEFAULT_SETTINGS = Settings().recorded()
 _NO_BEARING_ON_TIME = ("verification-enabled", "profiling-enabled", "epsilon", "seed")
 
 
-def settings_of(row: Row) -> dict[str, Any]:
-    """A setting that came after the row was written counts at its default."""
-    return _DEFAULT_SETTINGS | row.settings
-
-
 def conditions(row: Row) -> str:
-    """How the row was timed, so far as that departs from the defaults. Times compare only under equal conditions."""
+    """How the row was timed. Times compare only under equal conditions.
+
+    Defaults are left out, so a row from before a setting existed equals one that has it at its default.
+    """
     departures = [
         f"--{name}={str(value).lower()}"
         for name, value in sorted(row.settings.items())
