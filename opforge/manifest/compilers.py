@@ -2,24 +2,19 @@
 
 import io
 import os
-import platform
 import re
 import shlex
 import shutil
 import subprocess
-import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
 from opforge.errors import ArgumentError, CompileError, MissingToolError
-from opforge.generator.render import TEMPLATES, Kernel
+from opforge.generator.render import Kernel
 from opforge.manifest.cache import cached
-
-# A fortified _longjmp refuses to change stacks.
-_HOST_FLAGS = "-std=c++17 -O1 -shared -fPIC -fvisibility=hidden -ffp-contract=off -fno-strict-aliasing -w"
-_HOST_FLAGS += " -U_FORTIFY_SOURCE"
+from opforge.manifest.cxx import Cxx
 
 
 @dataclass(frozen=True)
@@ -82,28 +77,18 @@ def host_compiler() -> list[str]:
 
 
 def compile_for_host(kernels: Sequence[Kernel]) -> bytes:
-    """One library for them all, since most of the compiler's time goes on the headers."""
-    compiler = host_compiler()
+    """One library for them all."""
     source = "".join(
         [
-            (TEMPLATES / "host" / "emulator.h").read_text(encoding="utf-8"),
             *(kernel.selection for kernel in kernels),
             *dict.fromkeys(f'#line 1 "kernel.cu"\n{kernel.source}' for kernel in kernels),
             *(f"OPFORGE_EXPORT({kernel.symbol})\n" for kernel in kernels),
         ]
     )
-
-    def build() -> bytes:
-        with tempfile.TemporaryDirectory(prefix="opforge-") as folder:
-            path, library = Path(folder, "kernels.cpp"), Path(folder, "kernels.so")
-            path.write_text(source, encoding="utf-8")
-            command = [*compiler, *_HOST_FLAGS.split(), f"-I{_headers('cudart')}", str(path), "-o", str(library)]
-            done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
-            if done.returncode:
-                raise CompileError(f"{kernels[0].symbol} does not compile for the emulator", _errors(done.stderr))
-            return library.read_bytes()
-
-    return cached(f"{compiler} {_HOST_FLAGS} {platform.platform()} {_headers('cudart')}\n{source}", build)
+    try:
+        return Cxx(host_compiler(), Path(_headers("cudart"))).library(source)
+    except subprocess.CalledProcessError as error:
+        raise CompileError(f"{kernels[0].symbol} does not compile for the emulator", _errors(error.stderr)) from None
 
 
 @cache

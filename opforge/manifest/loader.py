@@ -1,5 +1,6 @@
 """Kernels that are loaded on a device, compiled on first use."""
 
+import math
 import os
 import threading
 from collections.abc import Iterable, Sequence
@@ -11,9 +12,12 @@ from opforge.generator import Definition, Plan, Target, render
 from opforge.generator.render import Kernel
 from opforge.manifest.compilers import compile_for_gpu, compile_for_host
 from opforge.runtime.device import Device, Launcher, Operand
+from opforge.runtime.locks import freed_on_fork
 
 _loaded: dict[tuple[Device, Kernel], Any] = {}
-_loading = threading.Lock()
+_loading = freed_on_fork(threading.Lock())
+# A library has a fixed cost of about one kernel's. More than this are shared out among the cores.
+_MOST_KERNELS_IN_A_LIBRARY = 16
 
 
 def core_count() -> int:
@@ -25,16 +29,24 @@ def load(device: Device, kernels: Iterable[Kernel]) -> None:
     missing = [kernel for kernel in dict.fromkeys(kernels) if (device, kernel) not in _loaded]
     if not missing:
         return
-    if device.is_host:
-        files = [(compile_for_host(missing), missing)]
-    else:
-        with ThreadPoolExecutor(core_count()) as pool:
-            files = list(pool.map(lambda kernel: (compile_for_gpu(kernel, device.target.arch).code, [kernel]), missing))
+
+    def build(group: list[Kernel]) -> bytes:
+        return compile_for_host(group) if device.is_host else compile_for_gpu(group[0], device.target.arch).code
+
+    groups = _even_groups(missing, _MOST_KERNELS_IN_A_LIBRARY if device.is_host else 1)
+    with ThreadPoolExecutor(core_count()) as pool:
+        binaries = list(pool.map(build, groups))
     with _loading:
-        for binary, held in files:
+        for binary, held in zip(binaries, groups, strict=True):
             if any((device, kernel) not in _loaded for kernel in held):
                 functions = device.load(binary, [kernel.symbol for kernel in held])
                 _loaded.update({(device, kernel): function for kernel, function in zip(held, functions, strict=True)})
+
+
+def _even_groups(kernels: list[Kernel], most: int) -> list[list[Kernel]]:
+    count = math.ceil(len(kernels) / most)
+    size = math.ceil(len(kernels) / count)
+    return [kernels[start : start + size] for start in range(0, len(kernels), size)]
 
 
 def plan_kernels(definition: Definition, configuration: Any, plan: Plan) -> list[Kernel]:

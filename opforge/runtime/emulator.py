@@ -1,4 +1,4 @@
-"""Runs a plan on the host, through a library built from the generated source and templates/host/emulator.h."""
+"""Runs a plan on the host, through a library built from the generated source and templates/host/."""
 
 import ctypes
 import os
@@ -16,9 +16,10 @@ import numpy as np
 from opforge.errors import DeviceError, TooLargeError
 from opforge.generator import Launch, Target
 from opforge.runtime.device import Buffer, Device, Launcher, Operand, view
+from opforge.runtime.locks import freed_on_fork
 
 # A launch runs twice and restores its outputs in between, which must not undo another's update of an amax.
-_ONE_AT_A_TIME = threading.Lock()
+_ONE_AT_A_TIME = freed_on_fork(threading.Lock())
 _PROTOTYPE = ctypes.CFUNCTYPE(ctypes.c_char_p, ctypes.c_char_p)
 
 

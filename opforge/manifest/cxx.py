@@ -1,0 +1,85 @@
+"""Builds the emulator's libraries. What they all share, a header and the runtime, is compiled once."""
+
+import platform
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from opforge.generator.render import TEMPLATES, verbatim
+from opforge.manifest.cache import cached, cached_file
+
+_HEADER = TEMPLATES / "host" / "emulator.h"
+_RUNTIME = TEMPLATES / "host" / "runtime.cpp"
+_FLAGS = (
+    "-std=c++17",
+    "-fPIC",
+    "-fvisibility=hidden",
+    "-ffp-contract=off",
+    "-fno-strict-aliasing",
+    "-fno-exceptions",
+    "-fno-asynchronous-unwind-tables",
+    "-w",
+    "-U_FORTIFY_SOURCE",  # A fortified _longjmp refuses to change stacks.
+)
+_KERNEL_LEVEL = "-O1"
+# Reading the C++ library's symbols would be most of the link, and kernels use none.
+_LIBRARIES = ("-nodefaultlibs", "-lm", "-lc", "-lgcc")
+
+
+@dataclass(frozen=True)
+class Cxx:
+    """A C++ compiler. Where it fails, CalledProcessError holds its log in `stderr`."""
+
+    command: Sequence[str]
+    cuda_headers: Path
+
+    def library(self, source: str) -> bytes:
+        return cached(f"library {self._key()}\n{source}", lambda: self._build_library(source))
+
+    def _build_library(self, source: str) -> bytes:
+        precompiled = cached_file(self._key(), ".gch", self._precompile_header)
+        if precompiled is None:
+            return self._link(source, _HEADER)
+        try:
+            return self._link(source, precompiled.with_suffix(""))
+        except subprocess.CalledProcessError:
+            library = self._link(source, _HEADER)
+            # The source is sound, so the precompiled header is damaged, or an older compiler's.
+            with suppress(OSError):
+                precompiled.unlink()
+            return library
+
+    def _precompile_header(self, output: Path) -> None:
+        self._run(_KERNEL_LEVEL, "-x", "c++-header", _HEADER, "-o", output)
+
+    def _link(self, source: str, header: Path) -> bytes:
+        runtime = cached(f"runtime {self._key()}", self._build_runtime)
+        with tempfile.TemporaryDirectory(prefix="opforge-") as folder:
+            source_file = Path(folder, "kernels.cpp")
+            source_file.write_text(source, encoding="utf-8")
+            runtime_file = Path(folder, "runtime.o")
+            runtime_file.write_bytes(runtime)
+            output = Path(folder, "kernels.so")
+            self._run(
+                _KERNEL_LEVEL, "-shared", "-include", header, source_file, runtime_file, *_LIBRARIES, "-o", output
+            )
+            return output.read_bytes()
+
+    def _build_runtime(self) -> bytes:
+        with tempfile.TemporaryDirectory(prefix="opforge-") as folder:
+            output = Path(folder, "runtime.o")
+            self._run("-O2", "-c", _RUNTIME, "-o", output)
+            return output.read_bytes()
+
+    def _run(self, *arguments: str | Path) -> None:
+        command = [*self.command, *_FLAGS, f"-I{self.cuda_headers}", *arguments]
+        subprocess.run(command, capture_output=True, text=True, errors="replace", check=True)
+
+    def _key(self) -> str:
+        """All that a build depends on, but for the kernels."""
+        shared_source = [verbatim(f"host/{name}") for name in ("emulator.h", "runtime.h", "runtime.cpp")]
+        system = platform.machine(), platform.libc_ver()
+        return repr((self, _FLAGS, _KERNEL_LEVEL, _LIBRARIES, system, shared_source))
