@@ -2,11 +2,16 @@
 
 import csv
 from pathlib import Path
+from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import numpy as np
 import pytest
 from helpers import F32, PLAIN, json_rows
+
+from opforge.generator import Target
+from opforge.profiler.environment import describe_device
+from opforge.profiler.timing import launches_per_replay
 
 SMALL = f"profile --kernels={F32} --configs=registers_t256_v4_r1_d4 --m=2 --n=8 --partitions=3 --profiling-duration=1"
 
@@ -22,7 +27,7 @@ def test_csv_has_cutlass_profilers_columns_then_ours(device, cli):
     rows = csv_rows("run.split_k.csv")
     assert ",".join(rows[0]) == (
         "commit,Problem,Provider,OperationKind,Operation,Disposition,Status,m,n,partitions,alpha,beta,bias,weights,"
-        "Bytes,Flops,Flops/Byte,Runtime,GB/s,GFLOPs,Configuration,Device,Cache,Noise,PercentOfFloor,PDL"
+        "batch_count,Bytes,Flops,Flops/Byte,Runtime,GB/s,GFLOPs,Configuration,Device,Cache,Noise,PercentOfFloor,PDL"
     )
     assert [(r["Problem"], r["Cache"], r["Disposition"]) for r in rows] == [
         ("1", "cold", "passed"),
@@ -102,12 +107,37 @@ def test_complex_scalars_and_invalid_problems(cli):
         ("uniform,min:1,max:2", lambda w: w.min() >= 1 and w.max() <= 2 and (w % 0.25).any()),
         ("gaussian,mean:100,stddev:1,scale:2", lambda w: abs(w.mean() - 100) < 1 and not (w % 0.25).any()),
         ("sequential,start:1,delta:2", lambda w: (w.ravel() == 1 + 2 * np.arange(48)).all()),
+        ("uniform,integer", lambda w: w.any() and not (w % 1).any()),
+        ("identity", lambda w: (w == np.eye(2, 8)).all()),
     ],
 )
 def test_distributions_and_saved_workspaces(cli, dist, holds):
     cli(f"{SMALL} --dist={dist} --seed=5 --save-workspace=always")
     saved = np.load(next(Path().glob("*.npz")))
     assert holds(saved["workspace"]) and (saved["out"] == saved["out_reference"]).all()
+
+
+def test_batches(device, cli):
+    flags = "--batch-count=5 --beta=0.5 --bias=m --weights=none,km,mk --configs=default --save-workspace=always"
+    cli(f"profile --kernels={F32} --m=2 --n=8 --partitions=3 {flags} --profiling-enabled=false --output=run")
+    assert [(row["batch_count"], row["Disposition"]) for row in csv_rows("run.split_k.csv")] == [("5", "passed")] * 3
+    saved = [np.load(path) for path in sorted(Path().glob("*.npz"))]
+    assert [arrays["workspace"].shape for arrays in saved] == [(3, 5, 2, 8), (3, 5, 2, 8), (5, 2, 3, 8)]
+    assert {arrays["out"].shape for arrays in saved} == {(5, 2, 8)}
+
+
+def test_a_verification_with_no_finite_output_says_so(cli):
+    result = cli(f"{SMALL} --alpha=1,1e38 --dist=uniform,min:2,max:3 --json=r.jsonl")
+    finite, overflowed = json_rows("r.jsonl")
+    assert (finite["disposition"], overflowed["disposition"]) == ("passed", "not_verified")
+    assert "infinite or NaN" in overflowed["status"]
+    assert "in 1 of 2 rows, every output is infinite or NaN" in result.stderr
+
+
+def test_a_driver_may_report_no_memory_clock():
+    assert launches_per_replay(1 << 10, 0.0) > launches_per_replay(1 << 26, 0.0) > 0
+    gpu = SimpleNamespace(is_host=False, target=Target("GPU X", 121, 48, 1 << 24), peak_bytes_per_second=0.0)
+    assert "peak_gb_per_s" not in describe_device(gpu)
 
 
 def test_tags_stay_text(cli):
@@ -155,7 +185,7 @@ def test_append_keeps_rows_and_refuses_another_header(cli):
         ("--tags=Runtime:1 --output=run", "another column"),
         ("--resume", "needs the --json"),
         ("--device=gpu", "GPU numbers"),
-        ("--operation=gemm", "the kinds are"),
+        ("--operation=conv2d", "the kinds are"),
         ("--json=absent/r.jsonl", "cannot be written"),
         ("--profiling-duration=nan", "not a number"),
         ("--plugin=absent.py", "does not exist"),

@@ -13,6 +13,7 @@ import pytest
 from helpers import F32, FAULTY, json_rows
 
 from opforge.profiler.space import Shard
+from opforge.profiler.sweep import Worker
 
 FLAGS = f"profile --kernels={F32} --configs=registers_t256_v4_r1_d4 --n=8 --partitions=3 --profiling-duration=1"
 COMMAND = [sys.executable, "-m", "opforge", *FLAGS.split(), "--json=r.jsonl"]
@@ -56,13 +57,56 @@ def test_a_stopped_sweep_resumes(cli, stop, status):
     while not Path("r.jsonl").exists() or Path("r.jsonl").read_text().count("\n") < 3:
         assert sweep.poll() is None
         time.sleep(0.05)
-    os.killpg(sweep.pid, stop)
+    try:
+        for flag in ("", "--append", "--resume"):
+            assert "another sweep is writing r.jsonl" in cli(f"{FLAGS} --json=r.jsonl {flag}", 2).stderr
+    finally:
+        os.killpg(sweep.pid, stop)
     assert sweep.wait() == status
     kept = Path("r.jsonl").read_text()
     assert kept.count("\n") < 40
     cli(f"{FLAGS} --m=1:40 --json=r.jsonl --resume --output=run")
     assert Path("r.jsonl").read_text().startswith(kept) and sizes("r.jsonl") == list(range(1, 41))
     assert len(Path("run.split_k.csv").read_text().splitlines()) == 41
+
+
+def test_reruns_keep_every_earlier_file(cli):
+    for m in (1, 2, 3):
+        cli(f"{FLAGS} --m={m} --json=r.jsonl --output=r --junit-output=r")
+    assert [sizes(f"r.jsonl{backup}") for backup in (".~1~", "~", "")] == [[1], [2], [3]]
+    kinds = ("r.jsonl", "r.split_k.csv", "r.split_k.junit.xml")
+    assert {path.name for path in Path().iterdir()} == {name + end for name in kinds for end in ("", "~", ".~1~")}
+
+
+@pytest.mark.parametrize(
+    ("stop", "second_row"), [(signal.SIGKILL, "passed"), (signal.SIGTERM, "passed"), (signal.SIGSEGV, "failed")]
+)
+def test_resume_retries_a_row_whose_worker_was_killed_but_not_one_that_crashed(cli, monkeypatch, stop, second_row):
+    submit = Worker.submit
+
+    def stop_at_second_row(worker, rows):
+        if rows[0].arguments["m"] == 2:
+            os.kill(worker.process.pid, stop)
+            worker.process.join()
+        submit(worker, rows)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Worker, "submit", stop_at_second_row)
+        cli(f"{FLAGS} --m=1:2 --json=r.jsonl", 1)
+    cli(f"{FLAGS} --m=1:2 --json=r.jsonl --resume", 1 if second_row == "failed" else 0)
+    assert [row["disposition"] for row in json_rows("r.jsonl")] == ["passed", second_row]
+
+
+def test_files_from_before_an_argument_existed_go_on(cli):
+    cli(f"{FLAGS} --m=1 --json=r.jsonl")
+    Path("r.jsonl").write_text(Path("r.jsonl").read_text().replace(', "batch_count": 1', ""))
+    old_csv = (Path(__file__).parent / "formats" / "results-1.split_k.csv").read_text()
+    Path("old.split_k.csv").write_text(old_csv)
+    assert "differ in 'batch_count'" in cli(f"{FLAGS} --batch_count=1,2 --output=old --append", 2).stderr
+    assert "1 from the earlier run" in cli(f"{FLAGS} --m=1:2 --json=r.jsonl --resume --output=old --append").stdout
+    assert ["batch_count" in row["arguments"] for row in json_rows("r.jsonl")] == [False, True]
+    header, _, added = Path("old.split_k.csv").read_text().splitlines()
+    assert dict(zip(header.split(","), added.split(","), strict=True))["Bytes"] == "256"
 
 
 def test_a_full_disk_loses_only_the_row_in_hand(cli):

@@ -24,6 +24,11 @@ _COMMANDS = {
 }
 
 
+def notice(text: str) -> None:
+    """One line on what was accepted, but is not taken as it was written."""
+    click.echo(f"Note: {text}.", err=True)
+
+
 class _Main(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_COMMANDS)

@@ -14,7 +14,7 @@ from opforge.manifest import loader, tuning
 from opforge.manifest.compilers import compile_for_gpu
 from opforge.manifest.operation import definition_of, named_configuration
 from opforge.manifest.registry import MANIFEST
-from opforge.profiler.space import arguments_text, make_jobs
+from opforge.profiler.space import Case, arguments_text, make_jobs
 from opforge.runtime.device import open_device
 
 
@@ -44,7 +44,7 @@ def show_command(name: str, config: str | None, source: bool, layout: Path | Non
 
     operation = MANIFEST.get(name)
     definition = definition_of(operation)
-    job, *more = make_jobs([([operation], {})], shared.problem_flags(options))
+    job, *more = make_jobs([Case([operation], {})], shared.problem_flags(options))
     if more:
         raise ArgumentError("show takes one problem; give each argument one value")
     problem = definition.problem(**example_call(definition, job.arguments))

@@ -7,12 +7,13 @@ from typing import Any
 
 import click
 
+from opforge.cli.cutlass_flags import is_boolean, translate_flags, translate_kind, translate_patterns
 from opforge.errors import ArgumentError, MissingToolError
 from opforge.manifest.operation import Operation
 from opforge.manifest.patterns import split_patterns
 from opforge.manifest.plugins import load_plugins
 from opforge.manifest.registry import families
-from opforge.profiler.space import select_operations
+from opforge.profiler.space import distinct_patterns, select_operations
 from opforge.profiler.testlist import read_patterns
 from opforge.runtime.device import host_is_forced, why_no_gpu
 
@@ -35,8 +36,6 @@ class Amount(click.FloatRange):
 class Command(click.Command):
     """Takes --plugin, and booleans as cutlass_profiler writes them."""
 
-    takes_problem_flags = False
-
     def __init__(self, *args: Any, **keywords: Any) -> None:
         super().__init__(*args, **keywords)
         help_text = "A Python file that registers activations or families; may be repeated."
@@ -52,16 +51,27 @@ class Command(click.Command):
             for arg, after in zip(args, following, strict=False)
             if arg.startswith("--plugin=") or (arg == "--plugin" and after)
         )
-        if self.takes_problem_flags:
-            self._add_problem_flags()
+        args = self.prepare(args)
         booleans = {
             name for p in self.params if p.type is click.BOOL and not getattr(p, "is_flag", 0) for name in p.opts
         }
         args = [
-            f"{arg}=true" if arg in booleans and after.lower() not in ("true", "false", "0", "1") else arg
+            f"{arg}=true" if arg in booleans and not is_boolean(after) else arg
             for arg, after in zip(args, following, strict=False)
         ]
         return super().parse_args(ctx, args)
+
+    def prepare(self, args: list[str]) -> list[str]:
+        """A subclass's chance to add options and to rewrite arguments, once the plugins are loaded."""
+        return args
+
+
+class ProblemCommand(Command):
+    """Also takes the problem flags of every family, with hyphens or underscores."""
+
+    def prepare(self, args: list[str]) -> list[str]:
+        self._add_problem_flags()
+        return translate_flags(args, {name for parameter in self.params for name in parameter.opts})
 
     def _add_problem_flags(self) -> None:
         taken = {name: parameter.name or "" for parameter in self.params for name in parameter.opts}
@@ -76,10 +86,6 @@ class Command(click.Command):
                     raise ArgumentError(
                         f"the family {family.kind} has a flag {names[0]}, which this command already takes"
                     )
-
-
-class ProblemCommand(Command):
-    takes_problem_flags = True
 
 
 def problem_flags(options: dict[str, Any]) -> dict[str, str]:
@@ -107,7 +113,7 @@ def patterns(name: str, help_text: str) -> Callable[[Any], Any]:
     def split(ctx: click.Context, param: click.Parameter, texts: tuple[str, ...]) -> list[str]:
         if any(not split_patterns(text) for text in texts) and name != "--ignore-kernels":
             raise click.BadParameter("it holds no pattern.")
-        return split_patterns(",".join(texts))
+        return distinct_patterns(split_patterns(",".join(texts)))
 
     return click.option(name, multiple=True, callback=split, metavar="PATTERNS", help=help_text)
 
@@ -121,13 +127,14 @@ selection_options = stack(
 
 
 def kernel_patterns(options: dict[str, Any]) -> list[str]:
-    return options["kernels"] + (read_patterns(options["kernels_file"]) if options["kernels_file"] else [])
+    from_file = read_patterns(options["kernels_file"]) if options["kernels_file"] else []
+    return distinct_patterns(options["kernels"] + from_file)
 
 
 def selected_operations(options: dict[str, Any], *, core_only: bool) -> list[Operation]:
-    return select_operations(
-        kernel_patterns(options), options["ignore_kernels"], options["operation"], core_only=core_only
-    )
+    patterns = translate_patterns(kernel_patterns(options))
+    kind = translate_kind(options["operation"])
+    return select_operations(patterns, options["ignore_kernels"], kind, core_only=core_only)
 
 
 def device_ordinals(text: str | None, local_rank: int | None = None) -> list[int | None]:

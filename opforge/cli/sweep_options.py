@@ -7,21 +7,26 @@ from typing import Any
 
 import click
 
+from opforge.cli import notice
 from opforge.cli import options as shared
+from opforge.cli.cutlass_flags import element_names, translate_distribution, translate_providers
 from opforge.cli.options import Amount, boolean
 from opforge.errors import ArgumentError
-from opforge.manifest.operation import definition_of
+from opforge.manifest.operation import Operation, definition_of
 from opforge.manifest.patterns import split_patterns
 from opforge.profiler.bench import Settings
+from opforge.profiler.gemm import has_types
 from opforge.profiler.inputs import Distribution
 from opforge.profiler.runners import PROVIDERS, require_provider
 from opforge.profiler.space import (
+    Case,
     Job,
     NothingToRunError,
     Shard,
     by_kind,
     make_jobs,
     require_configurations,
+    select_configurations,
     torchrun_ranks,
 )
 from opforge.profiler.sweep import DEFAULT, Candidates
@@ -38,12 +43,18 @@ def _option(name: str, kind: Any, default: Any, help_text: str) -> Any:
 
 sweep_options = shared.stack(
     shared.selection_options,
+    click.option("--accumulator-type", metavar="TYPES", help="Take only split-K reductions that add in these types."),
+    click.option("--output-type", metavar="TYPES", help="Take only split-K reductions that write these types."),
     shared.patterns("--configs", "Configurations to take; else all. `default` is the one chosen with no tuning."),
     click.option("--testlist-file", type=shared.EXISTING_FILE, help="CSV: an operation's name, then its arguments."),
     _option("--providers", str, "opforge", f"Any of {', '.join(PROVIDERS)}."),
     _option("--cache", str, "cold", "cold rotates through 3 times L2; warm reuses one buffer. Or both."),
     click.option(
-        "--pdl", metavar="LIST", help="Programmatic dependent launch: true, false, or both. Else where supported."
+        "--pdl",
+        metavar="[LIST]",
+        is_flag=False,
+        flag_value="true",
+        help="Programmatic dependent launch: true, false, or both. Else where supported.",
     ),
     _option(
         "--mode", click.Choice(["profile", "dry_run", "enumerate", "trace"], False), "profile", "trace launches once."
@@ -73,7 +84,10 @@ sweep_options = shared.stack(
     _option("--epsilon", Amount(), 0, "Also accept this relative error. 0 holds to the operation's contract."),
     _option("--nonzero-floor", Amount(), 1 / 256, "With --epsilon, smaller results count as this large."),
     _option(
-        "--dist", str, "uniform,min:-4,max:4", "Or gaussian,mean:0,stddev:4 or sequential,start:0,delta:4; scale:N."
+        "--dist",
+        str,
+        "uniform,min:-4,max:4",
+        "Or gaussian,mean:0,stddev:4, or sequential,start:0,delta:4, each with scale:N; or identity.",
     ),
     _option("--seed", click.IntRange(min=0), 2019, "For the inputs."),
     _option("--save-workspace", click.Choice(["never", "incorrect", "always"], False), "never", "Keep arrays as .npz."),
@@ -86,6 +100,7 @@ sweep_options = shared.stack(
     boolean("--resume", False, "Skip the rows that the --json file already has."),
     click.option("--tags", metavar="COL:VAL,...", default="", help="Leading columns of your own."),
     boolean("--verbose", True, "Print a table per problem."),
+    boolean("--print-kernel-before-running", False, "Name each row as it starts, to find one that hangs."),
     _option("--top", click.IntRange(min=0), 3, "Configurations per problem on screen; 0 for all."),
 )
 
@@ -99,6 +114,10 @@ class Request:
     reports: bool
     """False on all but the first of ranks that work together, since they all get the same rows."""
 
+    @property
+    def kinds(self) -> list[str]:
+        return list(dict.fromkeys(job.operation.kind for job in self.jobs))
+
 
 def read_request(options: dict[str, Any]) -> Request:
     if options["device"] is not None and options["devices"] is not None:
@@ -106,7 +125,7 @@ def read_request(options: dict[str, Any]) -> Request:
     if options["resume"] and not options["json_path"]:
         raise ArgumentError("--resume needs the --json file of the sweep to go on with")
     candidates = Candidates(
-        providers=_words("--providers", options["providers"], PROVIDERS),
+        providers=_words("--providers", translate_providers(options["providers"]), PROVIDERS),
         configurations=options["configs"],
         caches=_words("--cache", options["cache"], ("cold", "warm")),
         pdl=_booleans("--pdl", options["pdl"]) if options["pdl"] is not None else (),
@@ -114,21 +133,22 @@ def read_request(options: dict[str, Any]) -> Request:
     )
     for provider in candidates.providers:
         require_provider(provider)
-    jobs, launched = _jobs(options, {}), torchrun_ranks()
+    cases = _cases(options)
+    flags = shared.problem_flags(options)
+    jobs = make_jobs(cases, flags)
+    launched = torchrun_ranks()
     # Under torchrun, a sweep of nothing but collectives runs on all ranks together; any other is shared out.
     together = bool(launched and launched.ranks > 1 and all(definition_of(job.operation).per_rank for job in jobs))
     shard = Shard.parse(options["shard"]) if options["shard"] else Shard.from_environment(together)
     if launched and together:
-        if options["devices"] or shared.problem_flags(options).get("ranks", str(launched.ranks)) != str(launched.ranks):
+        if options["devices"] or flags.get("ranks", str(launched.ranks)) != str(launched.ranks):
             raise ArgumentError(
                 f"collectives run on torchrun's {launched.ranks} ranks; leave out --ranks and --devices"
             )
-        jobs = [
-            job for job in _jobs(options, {"ranks": str(launched.ranks)}) if job.arguments["ranks"] == launched.ranks
-        ]
+        jobs = _with_ranks(make_jobs(cases, flags | {"ranks": str(launched.ranks)}), launched.ranks)
         shard = replace(shard, local_rank=launched.local_rank)
     settings = replace(_settings(options), on_real_ranks=together)
-    require_configurations(list({job.operation for job in jobs}), [p for p in options["configs"] if p != DEFAULT])
+    _check_configurations(list(dict.fromkeys(job.operation for job in jobs)), options["configs"])
     return Request(
         jobs[shard.index :: shard.count],
         candidates,
@@ -138,15 +158,53 @@ def read_request(options: dict[str, Any]) -> Request:
     )
 
 
-def _jobs(options: dict[str, Any], fixed: dict[str, str]) -> list[Job]:
-    operations = shared.selected_operations(options, core_only=not options["testlist_file"])
-    if not options["testlist_file"]:
-        return make_jobs(list(by_kind(operations)), shared.problem_flags(options) | fixed)
+def _cases(options: dict[str, Any]) -> list[Case]:
+    path = options["testlist_file"]
+    operations = _of_types(shared.selected_operations(options, core_only=not path), options)
+    if not path:
+        return list(by_kind(operations))
+    rows = read_testlist(path, notice)
     wanted = set(operations)
-    cases = [case for case in read_testlist(options["testlist_file"]) if case[0][0] in wanted]
+    cases = []
+    for row in rows:
+        if kept := [operation for operation in row.operations if operation in wanted]:
+            cases.append(Case(kept, row.fixed))
     if not cases:
-        raise NothingToRunError(f"the kernel filters leave no row of {options['testlist_file']}")
-    return make_jobs(cases, shared.problem_flags(options) | fixed)
+        raise NothingToRunError(f"the kernel filters leave no row of {path}")
+    if len(cases) < len(rows):
+        notice(f"{path}: the kernel filters leave out {len(rows) - len(cases)} of {len(rows)} rows")
+    if repeats := len(cases) - len({case.key for case in cases}):
+        notice(f"{path}: rows that give the same problem run once, which saves {repeats} of {len(rows)}")
+    return cases
+
+
+def _of_types(operations: list[Operation], options: dict[str, Any]) -> list[Operation]:
+    accumulators = element_names(options["accumulator_type"])
+    outputs = element_names(options["output_type"])
+    if not (accumulators or outputs):
+        return operations
+    kept = [operation for operation in operations if has_types(operation, accumulators, outputs)]
+    if not kept:
+        raise NothingToRunError("no selected operation is a split-K reduction of that accumulator and output type")
+    return kept
+
+
+def _with_ranks(jobs: list[Job], ranks: int) -> list[Job]:
+    kept = [job for job in jobs if job.arguments["ranks"] == ranks]
+    if len(kept) < len(jobs):
+        notice(f"{len(jobs) - len(kept)} of {len(jobs)} problems are left out, as they are not for {ranks} ranks")
+    return kept
+
+
+def _check_configurations(operations: list[Operation], patterns: list[str]) -> None:
+    require_configurations(operations, [pattern for pattern in patterns if pattern != DEFAULT])
+    if DEFAULT in patterns:
+        return
+    if unmatched := [operation for operation in operations if not select_configurations(operation, patterns)]:
+        notice(
+            f"--configs matches nothing in {len(unmatched)} of {len(operations)} operations, "
+            f"such as {unmatched[0].name}"
+        )
 
 
 def _settings(options: dict[str, Any]) -> Settings:
@@ -162,7 +220,7 @@ def _settings(options: dict[str, Any]) -> Settings:
             llc_bytes=options["llc_capacity"] << 10,
             use_graphs=options["use_cuda_graphs"],
         ),
-        distribution=Distribution.parse(options["dist"]),
+        distribution=Distribution.parse(translate_distribution(options["dist"])),
         leniency=Leniency(options["epsilon"], options["nonzero_floor"]),
         seed=options["seed"],
         verify=options["verification_enabled"] and not traces,

@@ -28,6 +28,7 @@ from opforge.runtime.device import Device
 
 # Wide, so that the floor's kernels move bits as varied as real data's.
 _FLOOR_DATA = Distribution("uniform", {"min": -2e9, "max": 2e9})
+NOTHING_FINITE = "every output is infinite or NaN, which verifies nothing; try smaller inputs or scalars"
 
 
 @dataclass(frozen=True)
@@ -148,6 +149,8 @@ class Bench:
             row.runtime_ms, row.noise, row.samples = timing
             row.environment = row.environment | ({} if self.device.is_host else environment.clocks(self.device))
         row.disposition = "passed" if self.settings.verify else "not_verified"
+        if self.settings.verify and _has_nothing_finite(workspace):
+            row.disposition, row.status = "not_verified", NOTHING_FINITE
 
     def _verify(self, workspace: Workspace, row: Row, run: Runner, peer: bool) -> str | None:
         workspace.reset_outputs()
@@ -199,6 +202,12 @@ def _subject(definition: Definition, row: Row) -> Any:
         return definition, next(c for c in definition.configurations if str(c) == row.configuration)
     peer = definition.peer(row.provider)
     return (peer, peer.configurations[0]) if isinstance(peer, Definition) else peer
+
+
+def _has_nothing_finite(workspace: Workspace) -> bool:
+    """Outputs start as NaN, so here even a kernel that wrote nothing could match the reference."""
+    outputs = [workspace.expected[name] for name, slots in workspace.outputs.items() if slots.tensor.size]
+    return bool(outputs) and not any(np.isfinite(output).any() for output in outputs)
 
 
 def _save(workspace: Workspace, path: Path) -> None:

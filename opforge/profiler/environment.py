@@ -16,9 +16,10 @@ def describe_device(device: Any) -> dict[str, Any]:
             "arch": f"sm_{device.target.arch}",
             "multiprocessors": device.target.multiprocessors,
             "l2_bytes": device.target.l2_bytes,
-            "peak_gb_per_s": round(device.peak_bytes_per_second / 1e9),
             "nvrtc": nvrtc_version(),
         }
+        if device.peak_bytes_per_second:  # It is 0 where the driver reports no memory clock.
+            facts["peak_gb_per_s"] = round(device.peak_bytes_per_second / 1e9)
         with suppress(Exception):  # Containers often lack NVML, and cuda.core has no one class for its errors.
             from cuda.core import system
 

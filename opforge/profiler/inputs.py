@@ -13,6 +13,7 @@ _DEFAULTS = {
     "uniform": {"min": -4.0, "max": 4.0},
     "gaussian": {"mean": 0.0, "stddev": 4.0},
     "sequential": {"start": 0.0, "delta": 4.0},
+    "identity": {},
 }
 _CHUNK = 1 << 20
 
@@ -29,7 +30,7 @@ class Distribution:
             raise ArgumentError(f"{kind!r} is not a distribution; use {', '.join(_DEFAULTS)}")
         settings, keys = dict(_DEFAULTS[kind]), [*_DEFAULTS[kind], "scale"]
         for pair in pairs:
-            key, _, value = pair.partition(":")
+            key, _, value = ("scale:0" if pair == "integer" else pair).partition(":")
             try:
                 settings[key] = float(value)
             except ValueError:
@@ -44,7 +45,17 @@ class Distribution:
             raise ArgumentError(f"{text!r} keeps more than 64 fraction bits")
         return Distribution(kind, settings)
 
-    def fill(self, flat: np.ndarray, seed: tuple[int, ...]) -> None:
+    def fill(self, flat: np.ndarray, array: np.ndarray, seed: tuple[int, ...]) -> None:
+        """Fills `flat`, the memory of which `array` is a view."""
+        if self.kind == "identity":
+            flat[:] = 0
+            matrices = np.atleast_2d(array)
+            diagonal = np.arange(min(matrices.shape[-2:]))
+            matrices[..., diagonal, diagonal] = 1
+        else:
+            self._fill_with_draws(flat, seed)
+
+    def _fill_with_draws(self, flat: np.ndarray, seed: tuple[int, ...]) -> None:
         """In chunks that are seeded one by one, so that memory stays small and any number of threads agree."""
         flat = flat.view(flat.real.dtype) if flat.dtype.kind == "c" else flat
         precision = np.float64 if flat.itemsize == 8 else np.float32

@@ -5,14 +5,13 @@ import json
 import math
 from collections.abc import Hashable, Iterable
 from dataclasses import asdict, dataclass, field
-from functools import cache
 from pathlib import Path
 from typing import Any
 
 from opforge.errors import ArgumentError
 from opforge.manifest.records import read_record
 from opforge.manifest.registry import families
-from opforge.profiler.space import arguments_text, parse_values
+from opforge.profiler.space import arguments_text, default_arguments
 
 FORMAT, VERSION = "opforge-results", 1
 HEADER = json.dumps({"format": FORMAT, "version": VERSION}) + "\n"
@@ -55,7 +54,7 @@ class Row:
     @property
     def problem_key(self) -> tuple[str, tuple[tuple[str, Any], ...]]:
         """An argument that the family gained after the row was written counts at its default."""
-        defaults = _default_arguments(self.kind) if self.kind in families() else {}
+        defaults = default_arguments(self.kind) if self.kind in families() else {}
         return self.operation, tuple(sorted((defaults | self.arguments).items()))
 
     @property
@@ -90,11 +89,6 @@ class Row:
 
     def line(self) -> str:
         return json.dumps(asdict(self)) + "\n"
-
-
-@cache
-def _default_arguments(kind: str) -> dict[str, Any]:
-    return {flag.name: parse_values(flag, flag.default)[0] for flag in families()[kind].flags}
 
 
 def read_results(paths: Iterable[Path]) -> list[Row]:

@@ -1,9 +1,7 @@
 """Writes rows as they arrive: JSON Lines, cutlass_profiler's CSV, and JUnit XML."""
 
 import csv
-import fcntl
 import io
-import os
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -12,50 +10,13 @@ from xml.etree import ElementTree
 
 from opforge.errors import ArgumentError
 from opforge.manifest.files import replace_file
+from opforge.profiler.files import GrowingFile, open_locked, set_aside
 from opforge.profiler.results import BAD, GOOD, HEADER, Row, read_lines
+from opforge.profiler.space import Job, default_arguments
 
 _LEADING = ("Problem", "Provider", "OperationKind", "Operation", "Disposition", "Status")
-_TRAILING = (
-    *("Bytes", "Flops", "Flops/Byte", "Runtime", "GB/s", "GFLOPs"),
-    *("Configuration", "Device", "Cache", "Noise", "PercentOfFloor", "PDL"),
-)
-
-
-class GrowingFile:
-    """Holds whole records only, even with several writers. Nothing is touched until the first record comes."""
-
-    def __init__(self, path: Path, header: str, keep: bool) -> None:
-        require_writable(path)
-        self.path, self.header, self.replaces = path, header, not keep
-
-    def add(self, record: str) -> None:
-        if self.replaces and self.path.is_file():
-            self.path.replace(f"{self.path}~")
-        self.replaces = False
-        with self.path.open("a+b", buffering=0) as file:
-            fcntl.flock(file, fcntl.LOCK_EX)
-            end = file.seek(0, os.SEEK_END)
-            if end and os.pread(file.fileno(), 1, end - 1) != b"\n":
-                torn = self.torn_bytes()
-                end, record = file.truncate(end - torn), record if torn else "\n" + record
-            data = (record if end else self.header + record).encode(errors="backslashreplace")
-            try:
-                while data:
-                    data = data[file.write(data) :]
-            except OSError as error:
-                file.truncate(end)
-                raise OSError(error.errno, error.strerror, str(self.path)) from None
-
-    def torn_bytes(self) -> int:
-        """How much to drop of a last line that has no line end."""
-        return 0
-
-
-def require_writable(path: Path) -> None:
-    if path.exists() and not path.is_file():
-        raise ArgumentError(f"{path} is not a regular file")
-    if not os.access(path if path.exists() else path.parent, os.W_OK):
-        raise ArgumentError(f"{path} cannot be written; does its folder exist?")
+_FIGURES = ("Bytes", "Flops", "Flops/Byte", "Runtime", "GB/s", "GFLOPs")
+_CONDITIONS = ("Configuration", "Device", "Cache", "Noise", "PercentOfFloor", "PDL")
 
 
 class JsonFile(GrowingFile):
@@ -66,39 +27,90 @@ class JsonFile(GrowingFile):
     def torn_bytes(self) -> int:
         return len(read_lines(self.path)[1])
 
+    def remove(self, unwanted: Sequence[Row]) -> None:
+        with open_locked(self.path):
+            kept = [row.line() for row in read_lines(self.path)[0] if row not in unwanted]
+            replace_file(self.path, (HEADER + "".join(kept)).encode())
 
-class CsvSink:
-    def __init__(self, base: str, arguments: Mapping[str, Sequence[str]], tags: Sequence[str], append: bool) -> None:
-        self.arguments, self.tags, self.files = arguments, tags, {}
-        for kind, names in arguments.items():
-            path, columns = Path(f"{base.removesuffix('.csv')}.{kind}.csv"), [*tags, *_LEADING, *names, *_TRAILING]
-            for tag in tags:
-                if columns.count(tag) > 1:
-                    raise ArgumentError(f"the tag {tag!r} has the name of another column")
-            if append and path.is_file() and path.stat().st_size:
-                _require_header(path, [_as_text(column) for column in columns])
-            self.files[kind] = GrowingFile(path, _csv_line(columns), append)
+
+class CsvLayout:
+    """The columns of one kind's rows: tags, cutlass_profiler's leading ones, the arguments, then `trailing`."""
+
+    def __init__(self, kind: str, tags: Sequence[str], trailing: Sequence[str]) -> None:
+        self.defaults = default_arguments(kind)
+        self.columns = [*tags, *_LEADING, *self.defaults, *trailing]
+        for tag in tags:
+            if self.columns.count(tag) > 1:
+                raise ArgumentError(f"the tag {tag!r} has the name of another column")
+
+    def header(self) -> str:
+        return _csv_line(self.columns)
+
+    def line(self, row: Row) -> str:
+        leading = (row.problem, row.provider, row.kind, row.operation, row.disposition, row.status)
+        figures = (row.bytes, row.flops, _flops_per_byte(row), row.runtime_ms, row.gigabytes_per_second, _gflops(row))
+        conditions = (row.configuration, row.device, row.cache, row.noise, row.percent_of_floor, str(row.pdl).lower())
+        cells: dict[str, Any] = {name: str(value) for name, value in (self.defaults | row.arguments).items()}
+        cells.update(zip(_LEADING + _FIGURES + _CONDITIONS, leading + figures + conditions, strict=True))
+        cells.update(row.tags)
+        return _csv_line([cells.get(column) for column in self.columns])
+
+
+def _flops_per_byte(row: Row) -> float | None:
+    return row.flops / row.bytes if row.bytes else None
+
+
+def _gflops(row: Row) -> float | None:
+    return row.flops / row.runtime_ms / 1e6 if row.runtime_ms else None
+
+
+class CsvFile:
+    def __init__(self, path: Path, jobs: Sequence[Job], tags: Sequence[str], append: bool) -> None:
+        """The jobs are all of one kind."""
+        self.layout = CsvLayout(jobs[0].operation.kind, tags, _FIGURES + _CONDITIONS)
+        if append and path.is_file() and path.stat().st_size:
+            self._adopt_header(path, jobs)
+        self.file = GrowingFile(path, self.layout.header(), append)
 
     def add(self, row: Row) -> None:
-        rate = row.flops / row.runtime_ms / 1e6 if row.runtime_ms else None
-        cells = [
-            *(row.tags.get(tag) for tag in self.tags),
-            *(row.problem, row.provider, row.kind, row.operation, row.disposition, row.status),
-            *(str(row.arguments.get(name, "")) for name in self.arguments[row.kind]),
-            *(row.bytes, row.flops, row.flops / row.bytes if row.bytes else None),
-            *(row.runtime_ms, row.gigabytes_per_second, rate),
-            *(row.configuration, row.device, row.cache, row.noise, row.percent_of_floor, str(row.pdl).lower()),
-        ]
-        self.files[row.kind].add(_csv_line(cells))
+        self.file.add(self.layout.line(row))
+
+    def _adopt_header(self, path: Path, jobs: Sequence[Job]) -> None:
+        """A file from before an argument existed lacks its column, which is no loss while it stays at its default."""
+        with path.open(encoding="utf-8-sig", errors="replace", newline="") as file:
+            found = next(csv.reader(io.StringIO(file.read(1 << 16), newline="")), [])
+        for name, default in self.layout.defaults.items():
+            if name not in found and all(job.arguments[name] == default for job in jobs):
+                self.layout.columns.remove(name)
+        wanted = [_as_text(column) for column in self.layout.columns]
+        if found != wanted:
+            differing = [name for name in (*wanted, *found) if name not in wanted or name not in found]
+            cause = f"they differ in {', '.join(map(repr, differing[:4]))}" if differing else "their order differs"
+            raise ArgumentError(f"cannot append to {path}: its header does not fit this run's columns; {cause}")
 
 
-def _require_header(path: Path, columns: list[str]) -> None:
-    with path.open(encoding="utf-8-sig", errors="replace", newline="") as file:
-        found = next(csv.reader(io.StringIO(file.read(1 << 16), newline="")), [])
-    if found != columns:
-        differing = [name for name in (*columns, *found) if name not in columns or name not in found]
-        cause = f"they differ in {', '.join(map(repr, differing[:4]))}" if differing else "their order differs"
-        raise ArgumentError(f"cannot append to {path}: its header does not fit this run's columns; {cause}")
+class CsvBlock:
+    """What cutlass_profiler ends its output with. Scripts count its columns from the right, so the figures are last."""
+
+    def __init__(self, kinds: Sequence[str], tags: Sequence[str], *, by_rate: bool, by_intensity: bool) -> None:
+        self.layouts = {kind: CsvLayout(kind, tags, _CONDITIONS + _FIGURES) for kind in kinds}
+        self.by_rate = by_rate
+        self.by_intensity = by_intensity
+        self.lines: dict[str, list[tuple[tuple[float, float], str]]] = {}
+
+    def add(self, row: Row) -> None:
+        # As in cutlass_profiler, the rate falls down the table, and the flops per byte rise.
+        rate = _gflops(row) if self.by_rate else None
+        intensity = _flops_per_byte(row) if self.by_intensity else None
+        place = (-(rate or 0), intensity or 0)
+        self.lines.setdefault(row.kind, []).append((place, self.layouts[row.kind].line(row)))
+
+    def text(self) -> str:
+        parts = []
+        for kind, lines in self.lines.items():
+            parts += [f"\n\n{'=' * 29}\n\nCSV Results:\n\n", self.layouts[kind].header()]
+            parts += [line for _, line in sorted(lines, key=lambda entry: entry[0])]
+        return "".join(parts)
 
 
 def _csv_line(cells: Sequence[Any]) -> str:
@@ -115,34 +127,32 @@ def _as_text(cell: str) -> str:
     return f"'{cell}" if cell.lstrip(" ").startswith(("=", "+", "-", "@", "\t", "\r", "\n")) and not is_number else cell
 
 
-class JunitSink:
-    def __init__(self, base: str, kinds: Sequence[str], tags: Mapping[str, str]) -> None:
-        self.paths = {kind: Path(f"{base.removesuffix('.xml')}.{kind}.junit.xml") for kind in kinds}
-        self.suites = {kind: ElementTree.Element("testsuite", name=kind) for kind in kinds}
-        for kind, suite in self.suites.items():
-            require_writable(self.paths[kind])
-            properties = ElementTree.SubElement(suite, "properties")
-            for name, value in tags.items():
-                ElementTree.SubElement(properties, "property", name=_xml_text(name), value=_xml_text(value))
+class JunitFile:
+    def __init__(self, path: Path, kind: str, tags: Mapping[str, str]) -> None:
+        self.path = path
+        self.suite = ElementTree.Element("testsuite", name=kind)
+        properties = ElementTree.SubElement(self.suite, "properties")
+        for name, value in tags.items():
+            ElementTree.SubElement(properties, "property", name=_xml_text(name), value=_xml_text(value))
 
     def add(self, row: Row) -> None:
-        name, seconds = f"{row.label} {row.problem_text} {row.cache}", f"{(row.runtime_ms or 0) / 1e3:.9f}"
-        case = ElementTree.SubElement(
-            self.suites[row.kind], "testcase", classname=row.operation, name=name, time=seconds
-        )
+        name = f"{row.label} {row.problem_text} {row.cache}"
+        seconds = f"{(row.runtime_ms or 0) / 1e3:.9f}"
+        case = ElementTree.SubElement(self.suite, "testcase", classname=row.operation, name=name, time=seconds)
         if row.disposition not in GOOD:
             outcome = {BAD[0]: "failure", BAD[1]: "error"}.get(row.disposition, "skipped")
             ElementTree.SubElement(case, outcome, type=row.disposition, message=_xml_text(row.status))
 
     def finish(self) -> None:
-        for kind, suite in self.suites.items():
-            counted = {"tests": "testcase", "failures": "*/failure", "errors": "*/error", "skipped": "*/skipped"}
-            suite.attrib |= {attribute: str(len(suite.findall(path))) for attribute, path in counted.items()}
-            root = ElementTree.Element("testsuites")
-            root.append(suite)
-            ElementTree.indent(root)
-            if suite.find("testcase") is not None:
-                replace_file(self.paths[kind], ElementTree.tostring(root, "utf-8", xml_declaration=True))
+        if self.suite.find("testcase") is None:
+            return
+        counted = {"tests": "testcase", "failures": "*/failure", "errors": "*/error", "skipped": "*/skipped"}
+        self.suite.attrib |= {attribute: str(len(self.suite.findall(path))) for attribute, path in counted.items()}
+        root = ElementTree.Element("testsuites")
+        root.append(self.suite)
+        ElementTree.indent(root)
+        set_aside(self.path)
+        replace_file(self.path, ElementTree.tostring(root, "utf-8", xml_declaration=True))
 
 
 def _xml_text(text: str) -> str:

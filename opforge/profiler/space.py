@@ -2,9 +2,10 @@
 
 import cmath
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from decimal import Decimal, InvalidOperation
+from functools import cache
 from itertools import product
 from math import prod
 from typing import Any, NamedTuple
@@ -12,10 +13,11 @@ from typing import Any, NamedTuple
 from opforge.errors import ArgumentError, OpforgeError, nearest
 from opforge.generator import Flag
 from opforge.manifest.operation import Operation, definition_of
-from opforge.manifest.patterns import matches
+from opforge.manifest.patterns import matches, matching
 from opforge.manifest.registry import MANIFEST, families
 
 MOST_JOBS = 100_000
+MOST_PATTERNS = 10_000
 _LARGEST = 2**62
 
 
@@ -36,27 +38,71 @@ class Job(NamedTuple):
         return f"{self.operation.name} at {arguments_text(self.arguments)}"
 
 
+@dataclass(frozen=True)
+class Steps:
+    """A range of values, which can be counted without being listed."""
+
+    start: Decimal
+    step: Decimal
+    count: int
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __iter__(self) -> Iterator[int | float]:
+        return (_plain(self.start + index * self.step) for index in range(self.count))
+
+
+Values = tuple[Any, ...] | Steps
+
+
+class Case(NamedTuple):
+    """Operations of one kind, and the arguments that are fixed for them."""
+
+    operations: list[Operation]
+    fixed: Mapping[str, Values]
+
+    @property
+    def key(self) -> Hashable:
+        """Equal for cases that give the same jobs."""
+        return tuple(self.operations), frozenset(self.fixed.items())
+
+
+def distinct_patterns(patterns: Iterable[str]) -> list[str]:
+    distinct = list(dict.fromkeys(patterns))
+    if len(distinct) > MOST_PATTERNS:
+        raise ArgumentError(f"there are {len(distinct):,} different patterns; the limit is {MOST_PATTERNS:,}")
+    return distinct
+
+
 def select_operations(
     patterns: Sequence[str], ignored: Sequence[str] = (), kind: str | None = None, *, core_only: bool = False
 ) -> list[Operation]:
     """With no patterns, every operation, or only the core ones."""
     if kind is not None and kind.lower() not in families():
         raise ArgumentError(f"--operation is {kind!r}; the kinds are {', '.join(families())}")
-    known = [operation for operation in MANIFEST.find() if kind is None or operation.kind == kind.lower()]
+    known = {op.name: op for op in MANIFEST.find() if kind is None or op.kind == kind.lower()}
     for pattern in patterns:
-        if not any(matches(operation.name, [pattern]) for operation in known):
-            raise NothingToRunError(
-                f"no operation matches {pattern!r}; nearest: {nearest(pattern[:200], (o.name for o in known))}"
-            )
-    selected = [
-        operation
-        for operation in known
-        if (matches(operation.name, patterns) if patterns else not core_only or _is_core(operation, kind))
-        and not matches(operation.name, ignored)
-    ]
-    if not selected:
+        if not any(matching(known, pattern)):
+            raise NothingToRunError(f"no operation matches {pattern[:200]!r}; nearest: {nearest(pattern[:200], known)}")
+    if patterns:
+        taken = _matching_any(known, patterns)
+    else:
+        taken = {name for name, operation in known.items() if not core_only or _is_core(operation, kind)}
+    taken -= _matching_any(taken, ignored)
+    if not taken:
         raise NothingToRunError("--ignore-kernels leaves no operation")
-    return selected
+    return [operation for name, operation in known.items() if name in taken]
+
+
+def _matching_any(names: Iterable[str], patterns: Sequence[str]) -> set[str]:
+    unmatched = set(names)
+    matched: set[str] = set()
+    for pattern in patterns:
+        found = set(matching(unmatched, pattern))
+        matched |= found
+        unmatched -= found
+    return matched
 
 
 def _is_core(operation: Operation, kind: str | None) -> bool:
@@ -85,28 +131,30 @@ def parse_values(flag: Flag, text: str) -> list[Any]:
     """A comma-separated list of v, start:end and start:end:step, the end included."""
     values: list[Any] = []
     for item in text.split(","):
-        values += _parse_item(flag, item.strip().lower())
+        values += parse_range(flag, item)
         if len(values) > MOST_JOBS:
             raise ArgumentError(f"{flag.name} has more than {MOST_JOBS:,} values, which is the limit")
     return list(dict.fromkeys(values))
 
 
-def _parse_item(flag: Flag, item: str) -> list[Any]:
+def parse_range(flag: Flag, text: str) -> Values:
+    """One v, start:end or start:end:step."""
+    item = text.strip().lower()
     if isinstance(flag.values, tuple):
         if item not in flag.values:
             raise ArgumentError(f"{flag.name} is {item!r}; use {', '.join(flag.values)}")
-        return [item]
-    if flag.values is complex and item.endswith("j"):
-        return [_parse_complex(flag, item)]
+        return (item,)
+    if flag.values is complex and item.endswith(("j", "j)")):
+        return (_parse_complex(flag, item),)
     bounds = [_parse_number(flag, part, item) for part in item.split(":")]
     if len(bounds) == 1:
-        return [_plain(bounds[0])]
+        return (_plain(bounds[0]),)
     start, end, step = (*bounds, Decimal(1))[:3]
     if len(bounds) > 3 or step <= 0 or end < start:
         raise ArgumentError(f"{flag.name} has the range {item!r}; write start:end or start:end:step, going up")
     if end - start >= step * MOST_JOBS:
         raise ArgumentError(f"{flag.name}={item} has more than {MOST_JOBS:,} values, which is the limit")
-    return [_plain(start + index * step) for index in range(int((end - start) / step) + 1)]
+    return Steps(start, step, int((end - start) / step) + 1)
 
 
 def _parse_number(flag: Flag, text: str, item: str) -> Decimal:
@@ -135,18 +183,18 @@ def _plain(number: Decimal) -> int | float:
     return int(number) if number == number.to_integral_value() and abs(number) <= _LARGEST else float(number)
 
 
-def make_jobs(
-    cases: Sequence[tuple[Sequence[Operation], Mapping[str, list[Any]]]], given: Mapping[str, str]
-) -> list[Job]:
-    """Each case is operations of one kind and some fixed arguments; the flags in `given`, or defaults, do the rest."""
+def make_jobs(cases: Sequence[Case], given: Mapping[str, str]) -> list[Job]:
+    """The flags in `given`, or their defaults, fill in what each case leaves open."""
     kinds = {operations[0].kind for operations, _ in cases}
     for name in given.keys() - {flag.name for kind in kinds for flag in families()[kind].flags}:
         raise ArgumentError(f"--{name} is not an argument of {' or '.join(sorted(kinds))} operations")
     from_flags = {
-        kind: {flag.name: parse_values(flag, given.get(flag.name, flag.default)) for flag in families()[kind].flags}
+        kind: {
+            flag.name: tuple(parse_values(flag, given.get(flag.name, flag.default))) for flag in families()[kind].flags
+        }
         for kind in kinds
     }
-    axes = [from_flags[operations[0].kind] | dict(fixed) for operations, fixed in cases]
+    axes: list[dict[str, Values]] = [{**from_flags[operations[0].kind], **fixed} for operations, fixed in cases]
     count = sum(
         len(operations) * prod(map(len, axis.values())) for (operations, _), axis in zip(cases, axes, strict=True)
     )
@@ -162,9 +210,14 @@ def make_jobs(
     return list(jobs.values())
 
 
-def by_kind(operations: Sequence[Operation]) -> Iterator[tuple[list[Operation], dict[str, list[Any]]]]:
+def by_kind(operations: Sequence[Operation]) -> Iterator[Case]:
     for kind in dict.fromkeys(operation.kind for operation in operations):
-        yield [operation for operation in operations if operation.kind == kind], {}
+        yield Case([operation for operation in operations if operation.kind == kind], {})
+
+
+@cache
+def default_arguments(kind: str) -> dict[str, Any]:
+    return {flag.name: parse_values(flag, flag.default)[0] for flag in families()[kind].flags}
 
 
 class Ranks(NamedTuple):

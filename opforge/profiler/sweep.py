@@ -4,7 +4,7 @@ import multiprocessing
 import signal
 import time
 from collections import deque
-from collections.abc import Collection, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from multiprocessing.connection import Connection, wait
@@ -29,6 +29,11 @@ from opforge.runtime.emulator import Emulator
 DEFAULT = "default"
 """The --configs pattern for the configuration that a call from Python runs when nothing is tuned."""
 
+_ENDED = "its process ended with status {}"
+# What users, schedulers and the out-of-memory killer send. A faulty kernel raises others, such as SIGSEGV.
+_OUTSIDE_SIGNALS = ("SIGKILL", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGINT", "SIGUSR1", "SIGUSR2", "SIGXCPU")
+_KILLED = {_ENDED.format(-signal.Signals[name]) for name in _OUTSIDE_SIGNALS}
+
 
 @dataclass(frozen=True)
 class Candidates:
@@ -42,9 +47,7 @@ class Candidates:
 
     def rows(self, job: Job, target: Target) -> list[Row]:
         operation = job.operation
-        blank = Row(
-            job.problem, "opforge", operation.kind, operation.name, job.arguments, "", "", False, tags=self.tags
-        )
+        blank = replace(blank_row(job), tags=self.tags)
         patterns = [pattern for pattern in self.configurations if pattern != DEFAULT]
         names = (
             list(map(str, select_configurations(operation, patterns))) if patterns or not self.configurations else []
@@ -61,6 +64,15 @@ class Candidates:
             for provider in self.providers
             for name, pdl in (ours if provider == "opforge" else [("", False)])
         ]
+
+
+def blank_row(job: Job) -> Row:
+    return Row(job.problem, "opforge", job.operation.kind, job.operation.name, job.arguments, "", "", False)
+
+
+def was_killed(row: Row) -> bool:
+    """Whether the row's worker was ended from outside, so that the row says nothing of its kernel."""
+    return row.disposition == "failed" and row.status in _KILLED
 
 
 def why_invalid(job: Job) -> str | None:
@@ -110,7 +122,7 @@ class Worker:
             row, survived = self.connection.recv()
         except (EOFError, ConnectionError):
             self.process.join()
-            status = "it ran past --row-timeout" if hung else f"its process ended with status {self.process.exitcode}"
+            status = "it ran past --row-timeout" if hung else _ENDED.format(self.process.exitcode)
             row, survived = (
                 replace(self.pending[0], device=self.target.name, disposition="failed", status=status),
                 False,
@@ -230,8 +242,8 @@ class Sweep:
                 counts[job.operation.name] = len(self.candidates.rows(job, self.target))
         return sum(counts[job.operation.name] for job in self.jobs)
 
-    def run(self, done: Collection[Hashable] = ()) -> Iterator[tuple[Row, bool]]:
-        """Each row that is not yet done, and whether it is the last of its job."""
+    def run(self, done: Collection[Hashable], announce: Callable[[Row], None]) -> Iterator[tuple[Row, bool]]:
+        """Each row that is not yet done, and whether it is the last of its job. `announce` gets each as it starts."""
         waiting = deque(self.jobs)
         while True:
             for worker in self.workers:
@@ -240,6 +252,7 @@ class Sweep:
                         row for row in self.candidates.rows(waiting.popleft(), worker.target) if row.key not in done
                     ]
                     if rows:
+                        announce(rows[0])
                         worker.submit(rows)
             busy = {worker.connection: worker for worker in self.workers if worker.pending}
             if not busy:
@@ -249,6 +262,8 @@ class Sweep:
                 if connection in ready or time.monotonic() - worker.heard_at > self.row_seconds:
                     for row in worker.receive(hung=connection not in ready):
                         yield row, not worker.pending
+                    if worker.pending:
+                        announce(worker.pending[0])
 
     def _refuse_too_large(self) -> None:
         room = min(Emulator().free_bytes() // 2, *(worker.free_bytes for worker in self.workers))

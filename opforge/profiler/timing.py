@@ -19,6 +19,8 @@ MOST_LAUNCHES = 4096
 # Long enough to hide the microseconds that a replay takes to start.
 _REPLAY_MS, _LONGEST_REPLAY_MS = 1.5, 20.0
 _LAUNCH_MS = 0.0015
+# For a driver that reports no memory clock. It only sets a graph's length, so a rough figure serves.
+_ASSUMED_BYTES_PER_SECOND = 500e9
 _LEAST_REPLAYS = 5
 _WARMUP_MS, _FIRST_WARMUP_MS = 3.0, 200.0
 
@@ -47,6 +49,11 @@ class Timing(NamedTuple):
         median = statistics.median(samples)
         deviation = 1.4826 * statistics.median(abs(sample - median) for sample in samples)
         return Timing(median, deviation / median if median else 0.0, len(samples))
+
+
+def launches_per_replay(nbytes: int, peak_bytes_per_second: float) -> int:
+    transfer_ms = nbytes / (peak_bytes_per_second or _ASSUMED_BYTES_PER_SECOND) * 1e3
+    return min(round(_REPLAY_MS / (_LAUNCH_MS + transfer_ms)), MOST_LAUNCHES)
 
 
 class Timer:
@@ -101,9 +108,7 @@ class GpuTimer(Timer):
         schedule = self.schedule
         time.sleep(schedule.sleep_ms / 1e3)
         copies = copies if cold else 1
-        launches = min(
-            round(_REPLAY_MS / (_LAUNCH_MS + nbytes / self.device.peak_bytes_per_second * 1e3)), MOST_LAUNCHES
-        )
+        launches = launches_per_replay(nbytes, self.device.peak_bytes_per_second)
         if self.of_all_ranks:
             # Processes that share a GPU take milliseconds a barrier, so here the graph goes by a measured launch.
             launch_ms = self._sample(lambda: run([0], self.stream), 2, False)[-1]

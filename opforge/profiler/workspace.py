@@ -93,7 +93,7 @@ class Workspace:
         return Peers.local(self.device, layout, TEAM_TIMEOUT)
 
     def _fill(self, name: str, span: np.ndarray, distribution: Distribution, seed: tuple[int, int]) -> None:
-        distribution.fill(span, seed)
+        distribution.fill(span, self.inputs[name], seed)
         self.definition.condition(name, span, self.problem)
 
     @cached_property

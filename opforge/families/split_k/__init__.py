@@ -9,11 +9,11 @@ __all__ = ["FAMILY", "operation_name"]
 FAMILY = Family(
     kind="split_k",
     flags=(
-        Flag("m", "256", "Rows of the workspace."),
-        Flag("n", "256", "Columns of the workspace."),
+        Flag("m", "256", "Rows of the workspace.", aliases=("problem-size::m",)),
+        Flag("n", "256", "Columns of the workspace.", aliases=("problem-size::n",)),
         Flag("partitions", "16", "Slices to add up.", aliases=("split_k_slices",)),
-        Flag("alpha", "1", "Factor on the sum.", complex),
-        Flag("beta", "0", "Factor on the source.", complex),
+        Flag("alpha", "1", "Factor on the sum.", complex, aliases=("epilogue::alpha",)),
+        Flag("beta", "0", "Factor on the source.", complex, aliases=("epilogue::beta",)),
         Flag("bias", "none", "A bias of shape (n,) or (m, 1): none, n or m.", ("none", "n", "m")),
         Flag(
             "weights",
@@ -21,6 +21,7 @@ FAMILY = Family(
             "Weights on a (partitions, m, n) or an (m, partitions, n) workspace: none, km or mk.",
             ("none", "km", "mk"),
         ),
+        Flag("batch_count", "1", "Matrices in a (partitions, batch, m, n) workspace; 1 leaves that axis out."),
     ),
     definitions=definitions,
 )

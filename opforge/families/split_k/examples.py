@@ -19,17 +19,19 @@ def example(
     beta: Any = 0,
     bias: str = "none",
     weights: str = "none",
+    batch_count: int = 1,
 ) -> dict[str, Any]:
-    rows = (m, partitions) if weights == "mk" else (partitions, m)
+    batch = () if batch_count == 1 else (batch_count,)
+    rows = (*batch, m, partitions) if weights == "mk" else (partitions, *batch, m)
     call = {"workspace": Tensor.dense(formula.workspace, (*rows, n)), "alpha": alpha, "beta": beta}
     if beta:
-        call["source"] = Tensor.dense(formula.output, (m, n))
+        call["source"] = Tensor.dense(formula.output, (*batch, m, n))
     if bias != "none":
         call["bias"] = Tensor.dense(
             formula.accumulator if formula.saturates else formula.output, (n,) if bias == "n" else (m, 1)
         )
     if weights != "none":
-        call |= {"weights": Tensor.dense("f32", rows), "axis": int(weights == "mk")}
+        call |= {"weights": Tensor.dense("f32", rows), "axis": len(rows) - 1 if weights == "mk" else 0}
     if formula.saturates:
         call |= {"scale": 24.0, "amax": Tensor.dense("f32", (1,))}
     return call | {name: _PARAMETERS[name] for name in (formula.activation.parameters if formula.activation else ())}
