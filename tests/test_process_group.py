@@ -66,6 +66,7 @@ def test_the_profiler_runs_on_the_real_ranks(python, tmp_path, place):
 def test_the_self_test(python, place, ranks):
     printed = torchrun(python, ranks, place, "-m", "opforge", "self-test", f"--calls={40 if place == 'cpu' else 200}")
     assert printed.count("all right") == ranks and ("peer transport" in printed) == (place == "cuda")
+    assert printed.count("the peer protocol went untested, since this rank has no GPU") == ranks * (place == "cpu")
 
 
 @pytest.mark.gpu

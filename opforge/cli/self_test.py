@@ -19,7 +19,8 @@ from opforge.teams.joining import require_torch
 @click.option("--ranks", type=click.IntRange(2, 8), default=8, show_default=True, help="Local ranks, without torchrun.")
 @click.option("--timeout", type=Amount(1e6), default=60, show_default=True, help="Seconds for local ranks to wait.")
 @click.option("--seed", type=click.IntRange(0, 2**32), default=0, show_default=True)
-def self_test_command(calls: int, ranks: int, timeout: float, seed: int) -> None:
+@click.option("--insist-on-peer", is_flag=True, help="Under torchrun, test the peer transport or fail.")
+def self_test_command(calls: int, ranks: int, timeout: float, seed: int, insist_on_peer: bool) -> None:
     """Run many collectives with changing shapes, late ranks and graph replays, and check every result.
 
     To test a node: torchrun --nproc-per-node=gpu -m opforge self-test
@@ -33,9 +34,12 @@ def self_test_command(calls: int, ranks: int, timeout: float, seed: int) -> None
     device = open_device(device_ordinals(None, launched and launched.local_rank)[0])
     if device.is_host and not launched:
         raise MissingToolError("local ranks need a GPU; under torchrun, the process_group transport is tested without")
+    if device.is_host and insist_on_peer:
+        raise MissingToolError("the peer transport needs a GPU")
+    transport = "peer" if insist_on_peer else None
     made, wrong = 0, list[str]()
     with (
-        join_torchrun(device) if launched else Team.local(ranks, timeout=timeout) as team,
+        join_torchrun(device, transport) if launched else Team.local(ranks, timeout=timeout) as team,
         progress("Testing", calls) as advance,
     ):
         members = [team] if launched else [team.member(rank) for rank in range(ranks)]
@@ -47,3 +51,6 @@ def self_test_command(calls: int, ranks: int, timeout: float, seed: int) -> None
         raise click.ClickException("\n".join([f"{len(wrong)} wrong results, the first of them:", *wrong[:5]]))
     place = f"Rank {team.rank} of {team.ranks}" if launched else f"{ranks} ranks that share one GPU"
     click.echo(f"{place}, {team.transport} transport, {device.target.name}: {made:,} calls, all right.")
+    if team.transport != "peer":
+        reason = team._fallback.obstacle or "this rank has no GPU"
+        click.echo(f"Warning: the peer protocol went untested, since {reason}.")

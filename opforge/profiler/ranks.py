@@ -26,7 +26,7 @@ from opforge.teams import Team
 from opforge.teams.joining import require_torch
 
 
-def join_torchrun(device: Device) -> Team:
+def join_torchrun(device: Device, transport: str | None = None) -> Team:
     """The team of all ranks. With a GPU each, the group is NCCL's too, for when they share no memory."""
     torch = require_torch("running under torchrun")
     has_own_gpu = not device.is_host and torch.cuda.device_count() >= int(os.environ.get("LOCAL_WORLD_SIZE", 1))
@@ -36,7 +36,9 @@ def join_torchrun(device: Device) -> Team:
         os.environ.setdefault("TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES", "1")
     backend = "cpu:gloo,cuda:nccl" if has_own_gpu else "gloo"
     torch.distributed.init_process_group(backend, timeout=timedelta(seconds=10 * TEAM_TIMEOUT))
-    return Team.from_process_group(timeout=TEAM_TIMEOUT, transport="process_group" if device.is_host else None)
+    if device.is_host and transport is None:
+        transport = "process_group"
+    return Team.from_process_group(timeout=TEAM_TIMEOUT, transport=transport)
 
 
 def from_all_ranks(value: Any) -> list[Any]:

@@ -66,6 +66,11 @@ class Gpu(Device):
         attribute = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
         return int(checked(driver.cuDeviceGetAttribute(attribute, self.handle)))
 
+    def has_native_atomics_with(self, ordinal: int) -> bool:
+        attribute = driver.CUdevice_P2PAttribute.CU_DEVICE_P2P_ATTRIBUTE_NATIVE_ATOMIC_SUPPORTED
+        other = checked(driver.cuDeviceGet(ordinal))
+        return bool(checked(driver.cuDeviceGetP2PAttribute(attribute, self.handle, other)))
+
     @contextmanager
     def current(self) -> Iterator[None]:
         checked(driver.cuCtxPushCurrent(self.context))

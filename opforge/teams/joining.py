@@ -2,6 +2,7 @@
 
 import os
 import socket
+import warnings
 from collections.abc import Callable
 from importlib import import_module
 from importlib.util import find_spec
@@ -12,7 +13,7 @@ from opforge.generator.team import MOST_RANKS, TeamMemory, member_bytes
 from opforge.runtime.device import Buffer, open_device, why_no_gpu
 from opforge.runtime.peers import Peers, Seat
 
-# torch numbers its rendezvous by process and not by group, and hangs on ranks whose numbers differ.
+# Before 2.16, torch numbers its rendezvous by process and not by group, and hangs on ranks whose numbers differ.
 _rendezvous_made = 0
 
 
@@ -40,37 +41,68 @@ def join(group: Any, timeout: float, buffer_bytes: int, transport: str | None) -
         "host": socket.gethostname(),
         "uuid": gpu and str(gpu.uuid),
         "model": gpu and [gpu.name, gpu.multi_processor_count],
+        "rendezvous": _rendezvous_made if _counts_by_process(torch.__version__) else None,
     }
-    facts = roll_call(own | {"buffer_bytes": buffer_bytes, "transport": transport, "rendezvous": _rendezvous_made})
+    facts = roll_call(own | {"buffer_bytes": buffer_bytes, "transport": transport})
     for setting in ("buffer_bytes", "transport"):
         if any(each[setting] != facts[0][setting] for each in facts):
             raise ArgumentError(f"the ranks disagree on {setting}: {[each[setting] for each in facts]}")
+    if transport == "process_group":
+        return ProcessGroupTransport(group, roll_call, buffer_bytes)
     try:
-        if transport != "process_group":
-            return _map_peers(group, roll_call, facts)
-    except UnsupportedError:
+        return _map_peers(group, roll_call, facts, insisted=transport == "peer")
+    except UnsupportedError as error:
         if transport == "peer":
-            raise
-    return ProcessGroupTransport(group, roll_call, buffer_bytes)
+            raise UnsupportedError(f"the peer transport cannot be used: {error}") from None
+        obstacle = str(error)
+    warnings.warn(
+        f"the team uses the slower process_group transport: {obstacle}. To choose it, pass transport='process_group'",
+        stacklevel=3,
+    )
+    return ProcessGroupTransport(group, roll_call, buffer_bytes, obstacle)
 
 
-def _map_peers(group: Any, roll_call: Any, facts: list[dict[str, Any]]) -> Seat:
+def _counts_by_process(torch_version: str) -> bool:
+    major, minor = map(int, torch_version.split(".")[:2])
+    return (major, minor) < (2, 16)
+
+
+def _require_alike(facts: list[dict[str, Any]]) -> None:
+    def differ(fact: str) -> bool:
+        return any(each[fact] != facts[0][fact] for each in facts)
+
+    for is_obstacle, reason in (
+        (any(each["uuid"] is None for each in facts), "a rank has no GPU"),
+        (not 2 <= len(facts) <= MOST_RANKS, f"sharing memory takes 2 to {MOST_RANKS} ranks"),
+        (differ("host"), "the ranks are on several nodes"),
+        (differ("model"), "the GPUs are of several models"),
+        (differ("rendezvous"), "some ranks have joined more teams than others, which hangs torch before 2.16"),
+    ):
+        if is_obstacle:
+            raise UnsupportedError(reason)
+
+
+def _why_no_atomics(ordinal: int, uuids: list[str]) -> str | None:
+    """The flags are system-scope atomics, which CUDA promises between two GPUs only over a link with native ones."""
     import torch
 
+    gpu: Any = open_device(ordinal)
+    visible = {str(torch.cuda.get_device_properties(each).uuid): each for each in range(torch.cuda.device_count())}
+    for rank, uuid in enumerate(uuids):
+        if uuid not in visible:
+            return f"rank {rank}'s GPU is hidden from another rank, which cannot ask if their link has native atomics"
+        if visible[uuid] != ordinal and not gpu.has_native_atomics_with(visible[uuid]):
+            return f"a link to rank {rank}'s GPU has no native atomics"
+    return None
+
+
+def _map_peers(group: Any, roll_call: Any, facts: list[dict[str, Any]], *, insisted: bool) -> Seat:
+    """Raises the same UnsupportedError on every rank, or on none."""
+    import torch
+
+    _require_alike(facts)
     uuids, buffer_bytes = [each["uuid"] for each in facts], facts[0]["buffer_bytes"]
     sharers = max(map(uuids.count, uuids))
-    for obstacle, reason in (
-        (None in uuids, "a rank has no GPU"),
-        (not 2 <= len(facts) <= MOST_RANKS, f"it takes 2 to {MOST_RANKS} ranks"),
-        (any(each["host"] != facts[0]["host"] for each in facts), "the ranks are on several nodes"),
-        (any(each["model"] != facts[0]["model"] for each in facts), "the GPUs are of several models"),
-        (
-            any(each["rendezvous"] != facts[0]["rendezvous"] for each in facts),
-            "some ranks have joined more teams than others",
-        ),
-    ):
-        if obstacle:
-            raise UnsupportedError(f"the peer transport cannot be used: {reason}")
 
     def on_all_ranks(step: Callable[[], Any]) -> Any:
         result, complaint = None, None
@@ -79,7 +111,7 @@ def _map_peers(group: Any, roll_call: Any, facts: list[dict[str, Any]]) -> Seat:
         except (RuntimeError, ImportError) as error:
             complaint = f"rank {roll_call.rank}: {error}"
         for complaint in filter(None, roll_call(complaint)):  # noqa: B020
-            raise UnsupportedError(f"the peer transport cannot be used: {complaint}")
+            raise UnsupportedError(complaint)
         return result
 
     def allocate() -> Any:
@@ -91,6 +123,11 @@ def _map_peers(group: Any, roll_call: Any, facts: list[dict[str, Any]]) -> Seat:
         return symmetric, symmetric._SymmetricMemory.empty_strided_p2p(shape, (1,), torch.int8, device)
 
     ordinal = torch.cuda.current_device()
+    doubts = roll_call(on_all_ranks(lambda: _why_no_atomics(ordinal, uuids)))
+    if doubt := next(filter(None, doubts), None):
+        if not insisted:
+            raise UnsupportedError(doubt)
+        warnings.warn(f"CUDA does not promise that the peer transport is right here: {doubt}", stacklevel=4)
     symmetric, memory = on_all_ranks(allocate)
     global _rendezvous_made
     _rendezvous_made += 1

@@ -17,9 +17,11 @@ from opforge.teams.roll_call import RollCall
 
 
 class ProcessGroupTransport:
-    def __init__(self, group: Any, roll_call: RollCall, buffer_bytes: int) -> None:
+    def __init__(self, group: Any, roll_call: RollCall, buffer_bytes: int, obstacle: str | None = None) -> None:
         self.group, self.roll_call, self.ranks = group, roll_call, roll_call.ranks
         self.layout = TeamMemory.of(0, (0,) * self.ranks, roll_call.rank, buffer_bytes, 1)
+        self.obstacle = obstacle
+        """Why the ranks share no memory, unless this transport was asked for."""
         self.refusal: str | None = None
 
     def run(self, operation: Operation, first: Any, keywords: dict[str, Any]) -> Any:

@@ -3,6 +3,7 @@
 import os
 import sys
 import time
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -18,8 +19,7 @@ own = x[rank]
 
 
 def make_team(timeout=60, group=None):
-    asked = {"transport": transport} if device == "cuda" else {}
-    team = opforge.Team.from_process_group(group, timeout=timeout, buffer_bytes=256 << 10, **asked)
+    team = opforge.Team.from_process_group(group, timeout=timeout, buffer_bytes=256 << 10, transport=transport)
     assert (team.transport, team.rank, team.ranks) == (transport, dist.get_rank(group), dist.get_world_size(group))
     return team
 
@@ -59,7 +59,9 @@ def results():
     if rank >= ranks - 2:
         with make_team(group=pair) as team:
             assert torch.equal(team.allreduce(own), x[-2] + x[-1])
-    with opforge.Team.from_process_group() as team:  # Even after a team that left a rank out.
+    falls_back = pytest.warns(UserWarning, match="process_group transport: a rank has no GPU")
+    # Even after a team that left a rank out.
+    with falls_back if device == "cpu" else nullcontext(), opforge.Team.from_process_group() as team:
         assert torch.equal(team.allreduce(own), sum(x))
 
 
