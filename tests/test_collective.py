@@ -10,7 +10,7 @@ from helpers import assert_same_bits, dtype, json_rows, random
 
 import opforge
 from opforge import Team
-from opforge.generator import Plan
+from opforge.generator import Plan, Target
 from opforge.manifest import loader
 from opforge.manifest.operation import definition_of
 from opforge.profiler.check import Selection, run_checks
@@ -75,6 +75,28 @@ def test_no_call_takes_what_an_earlier_one_left_in_an_inbox(device, ranks):
             for each in [config] * rng.integers(1, 5) if config else configurations:
                 x = rng.standard_normal((ranks, length), np.float32)
                 assert_same_bits(team.allreduce(x, config=each), sum(x[1:], x[0]))
+
+
+@pytest.mark.parametrize("name", ["tile_sum_allreduce_f32", "tile_split_k_allreduce_f32_f32_f32"])
+@pytest.mark.parametrize(("arch", "most_blocks", "warpgroup_blocks"), [(90, 32, 2), (110, 24, 1), (120, 24, 1)])
+def test_the_grid_counts_on_no_more_barriers_than_a_multiprocessor_has(name, arch, most_blocks, warpgroup_blocks):
+    definition, target = definition_of(opforge.get(name)), Target("any", arch, 20, 4 << 20, most_blocks)
+    call = definition.example(ranks=4, m=1024, n=4096, partitions=1)
+    problem = definition.problem(**call)
+    for configuration in definition.configurations:
+        (launch,) = definition.plan(configuration, problem, target).launches
+        assert np.prod(launch.grid) <= 20 * launch.needs_resident
+        if not configuration.eager:
+            assert np.prod(launch.grid) == 20 * (warpgroup_blocks if configuration.scope == "warpgroup" else 2)
+
+
+@pytest.mark.gpu
+def test_a_plan_that_counts_on_more_blocks_than_the_driver_allows_is_refused(monkeypatch):
+    monkeypatch.delenv("OPFORGE_DEVICE")
+    op = opforge.Manifest().get("tile_sum_allreduce_f32")  # Of its own, since it keeps the plans.
+    monkeypatch.setattr(definition_of(op), "_resident_blocks", lambda configuration, target: 5)
+    with pytest.raises(ValueError, match=r"needs 5 of its blocks .* holds [1-4]"), Team.local(2) as team:
+        op(X, team=team, config="one_shot_warpgroup")
 
 
 def test_sums_go_in_rank_order_in_f32(device):

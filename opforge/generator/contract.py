@@ -24,6 +24,8 @@ class Target:
     arch: int
     multiprocessors: int
     l2_bytes: int
+    most_blocks: int = 16
+    """On one multiprocessor, however small they are. No supported GPU holds fewer than 16."""
 
     def keeps_in_l2(self, written_bytes: int) -> bool:
         """Whether streaming loads let this much output stay in L2. They gain up to 10% if so, and lose 5% if not."""
@@ -62,6 +64,8 @@ class Launch:
     shared_bytes: int = 0
     block: tuple[int, ...] = ()
     """The entry's threads in one dimension, if left out."""
+    needs_resident: int = 0
+    """Where blocks wait for one another: how many the grid counts on a multiprocessor holding at once."""
 
     def __post_init__(self) -> None:
         if any(extent > limit for extent, limit in zip(self.grid, (2**31 - 1, 65535, 65535), strict=False)):

@@ -1,6 +1,7 @@
 """Runs a plan on a GPU, in the primary context that torch, CuPy and JAX use too."""
 
 import ctypes
+import math
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -10,7 +11,7 @@ from typing import Any
 
 from cuda.bindings import driver
 
-from opforge.errors import ArgumentError, DeviceError, MissingToolError, TooLargeError
+from opforge.errors import ArgumentError, DeviceError, MissingToolError, TooLargeError, UnsupportedError
 from opforge.generator import Launch, Target
 from opforge.runtime.device import Buffer, Device, Launcher, Operand
 
@@ -55,7 +56,9 @@ class Gpu(Device):
             arch=10 * self.attribute("COMPUTE_CAPABILITY_MAJOR") + self.attribute("COMPUTE_CAPABILITY_MINOR"),
             multiprocessors=self.attribute("MULTIPROCESSOR_COUNT"),
             l2_bytes=self.attribute("L2_CACHE_SIZE"),
+            most_blocks=self.attribute("MAX_BLOCKS_PER_MULTIPROCESSOR"),
         )
+        self._occupancy: dict[tuple[int, int, int], int] = {}
 
     @cached_property
     def peak_bytes_per_second(self) -> float:
@@ -85,6 +88,8 @@ class Gpu(Device):
             return [checked(driver.cuModuleGetFunction(module, symbol.encode())) for symbol in symbols]
 
     def launcher(self, function: Any, launch: Launch, operands: Sequence[Operand], pdl: bool) -> Launcher:
+        if launch.needs_resident:
+            self._require_residency(function, launch)
         packed, pointers = launch.entry.parameters.pack(launch.arguments)
         position = {operand.name: index for index, operand in enumerate(operands)}
         patches = [(offset // 8, position[name]) for offset, name in pointers]
@@ -113,6 +118,20 @@ class Gpu(Device):
                 checked(returned)
 
         return run
+
+    def _require_residency(self, function: Any, launch: Launch) -> None:
+        """Blocks that wait for others that have no room to start would wait until the team's timeout."""
+        threads = math.prod(launch.dimensions[3:])
+        key = int(function), threads, launch.shared_bytes
+        if key not in self._occupancy:
+            with self.current():
+                answer = driver.cuOccupancyMaxActiveBlocksPerMultiprocessor(function, threads, launch.shared_bytes)
+            self._occupancy[key] = checked(answer)
+        if self._occupancy[key] < launch.needs_resident:
+            raise UnsupportedError(
+                f"this configuration needs {launch.needs_resident} of its blocks on a multiprocessor at once, "
+                f"and {self.target.name} holds {self._occupancy[key]}; choose another"
+            )
 
     def free_bytes(self) -> int:
         with self.current():

@@ -85,19 +85,23 @@ class Collective(Definition):
         return problem.elements * problem.team.ranks
 
     def _entry(self, entry: Entry, configuration: Exchange) -> Entry:
-        resident = self._resident_blocks(configuration)
+        resident = self._launch_bound(configuration)
         return replace(entry, function="collective", waits=True, resident_blocks=resident, ranks_along_x=True)
 
-    def _resident_blocks(self, configuration: Exchange) -> int:
-        """On a multiprocessor. The launch bounds promise it, and the grid counts on it."""
+    def _launch_bound(self, configuration: Exchange) -> int:
+        """The blocks that a multiprocessor's registers must suffice for."""
         return (self.resident_eager_threads if configuration.eager else 512) // configuration.threads
+
+    def _resident_blocks(self, configuration: Exchange, target: Target) -> int:
+        """On a multiprocessor, which has one barrier or more for each block that it can hold (cuda_occupancy.h)."""
+        return min(self._launch_bound(configuration), target.most_blocks // configuration.barriers)
 
     def _runs(self, configuration: Exchange, problem: CollectiveProblem) -> int:
         return -(-problem.elements // self.tilers(configuration)["run"].shape[0])
 
     def _room(self, configuration: Exchange, team: TeamMemory, target: Target) -> int:
         """The most blocks that a rank can give to data."""
-        resident = _share_of_gpu(team, self._resident_blocks(configuration), target)
+        resident = _share_of_gpu(team, self._resident_blocks(configuration, target), target)
         return min(resident - configuration.roll_call_blocks, configuration.most_blocks(team))
 
     def _plan(
@@ -121,9 +125,9 @@ class Collective(Definition):
             "member_offsets": padded(team.offsets, MOST_RANKS),
             "call": zlib.crc32(f"{problem.agreement} {configuration} {blocks}".encode()) | 1,
         }
-        return Plan(
-            [Launch(entry, (team.ranks if team.rank is None else 1, blocks), {**arguments, **own, **problem.pitches})]
-        )
+        grid = (team.ranks if team.rank is None else 1, blocks)
+        resident = self._resident_blocks(configuration, target)
+        return Plan([Launch(entry, grid, {**arguments, **own, **problem.pitches}, needs_resident=resident)])
 
 
 def _share_of_gpu(team: TeamMemory, resident_blocks: int, target: Target) -> int:

@@ -26,6 +26,11 @@ class WithBarriers:
     def __str__(self) -> str:
         return f"{'two' if self.two_shot else 'one'}_shot_{self.scope}"
 
+    @property
+    def barriers(self) -> int:
+        """A warpgroup picks its barrier at run time, so the block is given all that a block can name."""
+        return 16 if self.scope == "warpgroup" else 1
+
     def most_blocks(self, team: TeamMemory) -> int:
         groups = self.threads // {"thread": 1, "warp": 32, "warpgroup": 128, "block": self.threads}[self.scope]
         return min(team.buffer_bytes // self.block_bytes, MOST_GROUPS // groups)
@@ -38,6 +43,7 @@ class Eager:
     eager: ClassVar[bool] = True
     roll_call_blocks: ClassVar[int] = 1
     threads: ClassVar[int] = 64
+    barriers: ClassVar[int] = 1
     two_shot: bool
 
     def __str__(self) -> str:
