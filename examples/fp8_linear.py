@@ -8,7 +8,9 @@ import torch
 
 import opforge
 
-on_gpu = torch.cuda.is_available()
+on_gpu = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 9)
+if not on_gpu:
+    print("No GPU with FP8 GEMMs (sm_89 or later): small sizes, multiplied on the CPU.")
 tokens, inputs, outputs = (4096, 2048, 1024) if on_gpu else (64, 48, 32)
 torch.manual_seed(0)
 x, weight, gradient = (

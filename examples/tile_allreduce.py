@@ -21,9 +21,9 @@ source = (
     .read_text()
     .replace('#include "collective.cuh"', opforge.device_header("collective"))
 )
-if not torch.cuda.is_available():
+if not torch.cuda.is_available() or torch.cuda.get_device_capability() < (7, 5):
     Program(source, "c++", ProgramOptions(arch="sm_90", std="c++17")).compile("cubin")
-    print("The kernel compiles. Running it takes a GPU.")
+    print("The kernel compiles. Running it takes a GPU of sm_75 or later.")
     sys.exit()
 
 gpu = Device(int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())

@@ -2,6 +2,7 @@ import json
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import opforge
 from opforge.generator import element_type
@@ -32,6 +33,14 @@ def assert_same_bits(got, expected):
 
 def reference(op, **inputs):
     return definition_of(op).reference(**inputs)["out"]
+
+
+def skip_unless_free(gigabytes):
+    """For a test whose arrays are torch's, on the GPU."""
+    torch = pytest.importorskip("torch")
+    torch.cuda.empty_cache()
+    if torch.cuda.mem_get_info()[0] < gigabytes * 1e9:
+        pytest.skip(f"needs {gigabytes} GB of free GPU memory")
 
 
 def json_rows(path):

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from helpers import assert_same_bits, dtype, random
+from helpers import assert_same_bits, dtype, random, skip_unless_free
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from test_split_k import strided
@@ -209,6 +209,7 @@ def test_scratch_is_safe_under_graph_replay_and_on_two_streams():
 @pytest.mark.gpu
 def test_more_than_2_to_the_32_elements():
     torch = pytest.importorskip("torch")
+    skip_unless_free(gigabytes=14)
     x = torch.zeros(2**32 + 4096, dtype=torch.float16, device="cuda")
     x[5], x[-3] = 1, 2
     assert (reduce(x, "sum"), reduce(x, "argmax"), reduce(x[1:], "sum")) == (3, len(x) - 3, 3)

@@ -296,7 +296,8 @@ def test_inside_torch_compile(device):
         )
         return *given, *cast_transpose(x, scale=2.0)[:4], *quantize_blockwise(x, block=(128, 128), rowwise=False)[2:]
 
-    compiled = torch.compile(step, fullgraph=True, backend="aot_eager" if device.is_host else "inductor")
+    inductor_has_fp8 = not device.is_host and device.target.arch >= 89
+    compiled = torch.compile(step, fullgraph=True, backend="inductor" if inductor_has_fp8 else "aot_eager")
     assert all(torch.equal(got.float(), expected.float()) for got, expected in zip(compiled(x), step(x), strict=True))
 
 

@@ -12,6 +12,7 @@ from helpers import F32, PLAIN, json_rows
 from opforge.generator import Target
 from opforge.profiler.environment import describe_device
 from opforge.profiler.timing import launches_per_replay
+from opforge.runtime.device import open_device
 
 SMALL = f"profile --kernels={F32} --configs=registers_t256_v4_r1_d4 --m=2 --n=8 --partitions=3 --profiling-duration=1"
 
@@ -57,7 +58,8 @@ def test_a_peer_is_verified_and_timed(device, cli, provider):
 
 @pytest.mark.gpu
 def test_a_cold_figure_stays_under_the_peak_rate(cli):
-    cli(f"profile --device=0 --kernels={F32} --m=512 --n=1024 --partitions=7 --pdl=true,false --json=r.jsonl")
+    pdl = "true,false" if open_device(0).target.arch >= 90 else "false"
+    cli(f"profile --device=0 --kernels={F32} --m=512 --n=1024 --partitions=7 --pdl={pdl} --json=r.jsonl")
     for row in json_rows("r.jsonl"):
         assert row["bytes"] / min(row["runtime_ms"], row["floor_ms"]) / 1e6 < row["environment"]["peak_gb_per_s"]
 

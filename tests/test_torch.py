@@ -3,7 +3,7 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from helpers import F32
+from helpers import F32, skip_unless_free
 
 import opforge
 from opforge import split_k_reduce
@@ -149,6 +149,7 @@ def test_another_current_context_is_left_as_it_was():
 
 @gpu
 def test_more_than_2_to_the_32_bytes_and_elements():
+    skip_unless_free(gigabytes=32)
     for shape, config in (((3, 32768, 32768), None), ((1, 2**32 + 8), "registers_t256_v1_r4_d4")):
         w = torch.empty(shape, dtype=torch.float16, device="cuda")
         for k, value in enumerate((1, 2, 4) if shape[0] == 3 else (7,)):
