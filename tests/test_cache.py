@@ -1,21 +1,26 @@
 import os
+import shutil
 import subprocess
 import sys
+from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from helpers import F32
 
 import opforge
-from opforge.errors import OpforgeError
+from opforge.errors import CompileError, OpforgeError
 from opforge.generator import render
 from opforge.manifest import cache
-from opforge.manifest.compilers import compile_for_gpu, compile_for_host
+from opforge.manifest.compilers import compile_for_gpu, compile_for_host, host_compiler
 from opforge.manifest.operation import definition_of
 
 CALL = "import numpy, opforge; assert (opforge.split_k_reduce(numpy.ones((2, 8), 'f')) == 2).all()"
-NO_COMPILING = (
-    "import subprocess, cuda.core, platform; platform.platform(); subprocess.run = cuda.core.Program = None; "
-)
+NO_COMPILING = "from opforge.manifest import cxx, nvrtc; cxx.Cxx._run = nvrtc.compile_cubin = None; "
+NVRTC_12 = """
+extern "C" int nvrtcVersion(int* major, int* minor) { *major = 12; *minor = 8; return 0; }
+extern "C" int nvrtcCreateProgram() { return 1; }
+"""
 
 
 @pytest.fixture
@@ -48,7 +53,48 @@ def test_an_unusable_folder_gives_one_warning(folder, kernel):
     folder.write_text("a file, not a folder")
     with pytest.warns(UserWarning, match="cannot cache") as caught:
         assert compile_for_gpu(kernel, 90).registers and compile_for_gpu(kernel, 80).registers
+        assert compile_for_host([kernel]).startswith(b"\x7fELF")
     assert len(caught) == 1
+
+
+@pytest.mark.parametrize("compiler", ["g++", "clang++"])
+def test_a_precompiled_header_is_replaced_only_if_it_is_at_fault(folder, kernel, compiler, monkeypatch):
+    if not shutil.which(compiler):
+        pytest.skip(f"needs {compiler}")
+    monkeypatch.setenv("CXX", compiler)
+    with pytest.raises(CompileError, match=r"kernel.cu:1:\d+: error.*no_such_type"):
+        compile_for_host([replace(kernel, source="no_such_type x;\n")])
+    (header,) = folder.rglob("*.gch")
+    compile_for_host([kernel])
+    os.truncate(header, header.stat().st_size // 2)
+    library = compile_for_host([replace(kernel, source=kernel.source + "\n")])
+    assert library.startswith(b"\x7fELF") and not header.exists()
+
+
+def test_nobody_waits_for_a_file_that_is_being_built(folder):
+    def build(path):
+        assert cache.cached_file("key", ".txt", build) is None
+        path.write_text("whole")
+
+    assert cache.cached_file("key", ".txt", build).read_text() == "whole"
+    assert cache.cached_file("key", ".txt", None).read_text() == "whole"
+
+
+def test_old_files_make_room(folder):
+    for number in range(6):
+        path = cache.cached_file(str(number), ".txt", Path.touch)
+        os.utime(path, (number, number))
+    assert sorted(path.stat().st_mtime for path in folder.rglob("*.txt")) == [2, 3, 4, 5]
+
+
+def test_nvrtc_13_is_used_after_a_library_has_loaded_12(folder, python, tmp_path):
+    """As a CUDA 12 torch does at import."""
+    (tmp_path / "old.cpp").write_text(NVRTC_12)
+    flags = "-shared -fPIC -Wl,-soname,libnvrtc.so.12 old.cpp -o libnvrtc.so.12"
+    subprocess.run([*host_compiler(), *flags.split()], cwd=tmp_path, check=True)
+    preload = "import ctypes; ctypes.CDLL('./libnvrtc.so.12', ctypes.RTLD_GLOBAL); "
+    compile_one = "import opforge; opforge.register_activation('size', cuda='fabsf(x)', reference=abs)"
+    python("-c", preload + compile_one)
 
 
 @pytest.mark.parametrize("arch", [75, 80, 86, 89, 90, 100, 120])

@@ -1,4 +1,4 @@
-"""Bugs planted in the real template, which the emulator must catch."""
+"""The emulator catches bugs planted in the real template, and survives a fork."""
 
 import copy
 import re
@@ -7,7 +7,7 @@ import pytest
 from helpers import F32
 
 import opforge
-from opforge.generator.render import TEMPLATES
+from opforge.generator.render import TEMPLATES, Kernel
 from opforge.manifest.operation import definition_of, named_configuration
 from opforge.profiler.check import Selection, compile_all, run_checks
 from opforge.runtime.device import open_device
@@ -19,6 +19,12 @@ RACE = """__shared__ volatile float seen;
   if (threadIdx.x == 1 && seen != 0) return;
   if (threadIdx.x == 2) seen = 1;
   if (!inside[0]) return;"""
+# These bounds leave a thread 32 registers, for 64 values.
+SPILL = """extern "C" __global__ void __launch_bounds__(1024, 2) reverse(volatile float* x) {
+  float held[64];
+  for (int i = 0; i < 64; ++i) held[i] = x[i + threadIdx.x];
+  for (int i = 0; i < 64; ++i) x[i + threadIdx.x] = held[63 - i];
+}"""
 
 
 def planted(tmp_path, configuration, old, new):
@@ -54,6 +60,42 @@ def test_a_planted_bug_is_caught(tmp_path, configuration, old, new, fault):
     assert any(fault in found for found in faults), faults
 
 
-def test_a_spill_is_a_fault(tmp_path):
-    selection = planted(tmp_path, REGISTERS, "kPacks = Load::kAccesses / kDepth", "kPacks = 80")
-    assert "spills" in next(compile_all(selection.kernels[:1], [90]))[0]
+def test_a_spill_is_a_fault():
+    assert "spills" in next(compile_all([Kernel(SPILL, "reverse")], [90]))[0]
+
+
+# The thread stops within its launch, or within the loading of its kernel, until the child has ended.
+FORK = """
+import os, signal, sys, threading
+import numpy as np
+import opforge
+from opforge.runtime import emulator
+
+def call():
+    assert (opforge.split_k_reduce(np.ones((2, 8), "f")) == 2).all()
+
+def stopping(*arguments):
+    if not inside.is_set():
+        inside.set()
+        forked.wait()
+    return method(*arguments)
+
+inside = threading.Event()
+forked = threading.Event()
+method = getattr(emulator._Library, sys.argv[1])
+setattr(emulator._Library, sys.argv[1], stopping)
+threading.Thread(target=call).start()
+inside.wait()
+if os.fork() == 0:
+    signal.alarm(60)
+    call()
+    os._exit(0)
+_, status = os.wait()
+forked.set()
+sys.exit(os.waitstatus_to_exitcode(status))
+"""
+
+
+@pytest.mark.parametrize("method", ["call", "_load"])
+def test_a_child_runs_though_another_thread_was_in_the_emulator_at_the_fork(python, method):
+    python("-c", FORK, method)

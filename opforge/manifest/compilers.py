@@ -1,6 +1,5 @@
 """Source to binary: NVRTC for a GPU, the system's C++ compiler for the emulator."""
 
-import io
 import os
 import re
 import shlex
@@ -8,11 +7,10 @@ import shutil
 import subprocess
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
-from pathlib import Path
 
 from opforge.errors import ArgumentError, CompileError, MissingToolError
 from opforge.generator.render import Kernel
+from opforge.manifest import nvrtc
 from opforge.manifest.cache import cached
 from opforge.manifest.cxx import Cxx
 
@@ -41,29 +39,23 @@ class Cubin:
 
 def compile_for_gpu(kernel: Kernel, arch: int) -> Cubin:
     def build() -> bytes:
-        from cuda.core import Program, ProgramOptions
-
-        options = ProgramOptions(
-            name="kernel.cu",
-            arch=f"sm_{arch}",
-            std="c++17",
-            include_path=[*kernel.include_folders, _headers("cudart")],
-            device_as_default_execution_space=True,
-            fma=kernel.lets_compiler_fuse,
-            ptxas_options=["-v"],
-            no_cache=True,  # A hit in the driver's own cache would leave the ptxas report out.
-        )
-        log = io.StringIO()
-        try:
-            code = Program(source, "c++", options).compile("cubin", logs=log).code
-        except Exception as error:  # cuda.core does not export its error class.
-            raise CompileError(f"{kernel.symbol} does not compile for sm_{arch}", _errors(str(error))) from None
-        return log.getvalue().replace("\0", "").encode() + b"\0" + bytes(code)
+        options = [
+            f"-arch=sm_{arch}",
+            "--std=c++17",
+            *(f"--include-path={folder}" for folder in (*kernel.include_folders, nvrtc.headers())),
+            "--device-as-default-execution-space",
+            f"--fmad={'true' if kernel.lets_compiler_fuse else 'false'}",
+            "--ptxas-options=-v",
+            "--no-cache",  # A hit in the driver's own cache would leave the ptxas report out.
+        ]
+        cubin, log = nvrtc.compile_cubin(source, options)
+        if cubin is None:
+            raise CompileError(f"{kernel.symbol} does not compile for sm_{arch}", _errors(log))
+        return log.encode() + b"\0" + cubin
 
     source = f"{kernel.selection}#line 1\n{kernel.source}"
-    report, _, code = cached(
-        f"nvrtc {nvrtc_version()} {arch} {kernel.include_folders} {kernel.lets_compiler_fuse}\n{source}", build
-    ).partition(b"\0")
+    key = f"nvrtc {nvrtc.version()} {arch} {kernel.include_folders} {kernel.lets_compiler_fuse}\n{source}"
+    report, _, code = cached(key, build).partition(b"\0")
     return Cubin(code, report.decode())
 
 
@@ -86,40 +78,18 @@ def compile_for_host(kernels: Sequence[Kernel]) -> bytes:
         ]
     )
     try:
-        return Cxx(host_compiler(), Path(_headers("cudart"))).library(source)
+        return Cxx(host_compiler(), nvrtc.headers()).library(source)
     except subprocess.CalledProcessError as error:
         raise CompileError(f"{kernels[0].symbol} does not compile for the emulator", _errors(error.stderr)) from None
 
 
-@cache
-def nvrtc_version() -> str:
-    from cuda.bindings import nvrtc
-
-    try:
-        _, major, minor = nvrtc.nvrtcVersion()
-    except RuntimeError:
-        raise MissingToolError("NVRTC was not found; install the cuda-toolkit[nvrtc] package, version 13") from None
-    return f"{major}.{minor}"
-
-
 def parse_arch(text: str) -> int:
-    from cuda.bindings import nvrtc
-
-    version, (_, supported) = nvrtc_version(), nvrtc.nvrtcGetSupportedArchs()
+    supported = nvrtc.supported_archs()
     for arch in supported:
         if text.strip().lower() in (f"sm_{arch}", str(arch)):
-            return int(arch)
-    raise ArgumentError(f"arch is {text!r}; NVRTC {version} compiles for {', '.join(f'sm_{a}' for a in supported)}")
-
-
-@cache
-def _headers(package: str) -> str:
-    from cuda.pathfinder import find_nvidia_header_directory
-
-    folder = find_nvidia_header_directory(package)
-    if folder is None:
-        raise MissingToolError(f"CUDA's {package} headers were not found; install the cuda-toolkit[{package}] package")
-    return str(folder)
+            return arch
+    listed = ", ".join(f"sm_{arch}" for arch in supported)
+    raise ArgumentError(f"arch is {text!r}; NVRTC {nvrtc.version()} compiles for {listed}")
 
 
 def _errors(log: str) -> str:

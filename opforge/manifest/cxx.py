@@ -1,11 +1,13 @@
 """Builds the emulator's libraries. What they all share, a header and the runtime, is compiled once."""
 
 import platform
+import re
 import subprocess
 import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 from opforge.generator.render import TEMPLATES, verbatim
@@ -40,11 +42,11 @@ class Cxx:
         return cached(f"library {self._key()}\n{source}", lambda: self._build_library(source))
 
     def _build_library(self, source: str) -> bytes:
-        precompiled = cached_file(self._key(), ".gch", self._precompile_header)
+        precompiled = self._precompiled_header()
         if precompiled is None:
             return self._link(source, _HEADER)
         try:
-            return self._link(source, precompiled.with_suffix(""))
+            return self._link(source, precompiled.with_suffix(""))  # The compiler adds the suffix.
         except subprocess.CalledProcessError:
             library = self._link(source, _HEADER)
             # The source is sound, so the precompiled header is damaged, or an older compiler's.
@@ -52,8 +54,14 @@ class Cxx:
                 precompiled.unlink()
             return library
 
-    def _precompile_header(self, output: Path) -> None:
-        self._run(_KERNEL_LEVEL, "-x", "c++-header", _HEADER, "-o", output)
+    def _precompiled_header(self) -> Path | None:
+        def build(output: Path) -> None:
+            self._run(_KERNEL_LEVEL, "-x", "c++-header", _HEADER, "-o", output)
+
+        try:
+            return cached_file(self._key(), ".gch", build)
+        except subprocess.CalledProcessError:  # Such as on a full disk.
+            return None
 
     def _link(self, source: str, header: Path) -> bytes:
         runtime = cached(f"runtime {self._key()}", self._build_runtime)
@@ -81,5 +89,11 @@ class Cxx:
     def _key(self) -> str:
         """All that a build depends on, but for the kernels."""
         shared_source = [verbatim(f"host/{name}") for name in ("emulator.h", "runtime.h", "runtime.cpp")]
-        system = platform.machine(), platform.libc_ver()
+        system = platform.machine(), platform.libc_ver(), _cuda_version(self.cuda_headers)
         return repr((self, _FLAGS, _KERNEL_LEVEL, _LIBRARIES, system, shared_source))
+
+
+@cache
+def _cuda_version(headers: Path) -> list[bytes]:
+    """An upgrade leaves the headers' path as it was, and GCC does not check a precompiled header against them."""
+    return re.findall(rb"#define CUDART_VERSION .*", (headers / "cuda_runtime_api.h").read_bytes())

@@ -5,7 +5,7 @@ from functools import cache
 from typing import Any
 
 import opforge
-from opforge.manifest.compilers import nvrtc_version
+from opforge.manifest import nvrtc
 from opforge.runtime.device import Device
 
 
@@ -16,7 +16,7 @@ def describe_device(device: Any) -> dict[str, Any]:
             "arch": f"sm_{device.target.arch}",
             "multiprocessors": device.target.multiprocessors,
             "l2_bytes": device.target.l2_bytes,
-            "nvrtc": nvrtc_version(),
+            "nvrtc": nvrtc.version(),
         }
         if device.peak_bytes_per_second:  # It is 0 where the driver reports no memory clock.
             facts["peak_gb_per_s"] = round(device.peak_bytes_per_second / 1e9)
