@@ -4,7 +4,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from helpers import PLAIN, dtype
+from helpers import PLAIN, dtype, random
 
 import opforge
 from opforge.generator import Interval
@@ -91,6 +91,15 @@ def test_amax_is_held_to_the_bound_of_the_largest_value(name, sizes):
     for factor, is_wrong in ((1 + 2**-21, False), (1 - 2**-21, False), (1 + 2**-19, True), (1 - 2**-19, True)):
         plant(workspace, amax=workspace.expected["amax"] * np.float32(factor))
         assert (find_fault(workspace) is not None) == is_wrong
+
+
+@pytest.mark.parametrize("element", ["f16", "f32"])
+def test_a_sum_in_index_order_along_a_broadcast_axis_is_right(element):
+    definition = definition_of(opforge.get(f"axis_reduce_sum_{element}_f32_{element}"))
+    inputs = {"x": np.broadcast_to(random((50, 1), element) / 2, (50, 30_000)), "axis": 1}
+    got = np.cumsum(inputs["x"], 1, np.float32)[:, -1].astype(dtype(element))
+    expected = definition.reference(**inputs)
+    assert not mismatches(got, expected["out"], definition.tolerance(inputs, expected, peer=False)["out"]).any()
 
 
 def test_an_interval_spans_a_step_only_near_a_tie():

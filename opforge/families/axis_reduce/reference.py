@@ -23,6 +23,12 @@ class _Terms:
         self.kept_shape, self.reduced_shape = x.shape[: x.ndim - reduced], x.shape[x.ndim - reduced :]
         self.length = prod(self.reduced_shape)
 
+    @property
+    def repeats(self) -> int:
+        """How often each input is taken, through reduced axes that have a stride of 0."""
+        strides = self.x.strides[len(self.kept_shape) :]
+        return prod(extent for extent, stride in zip(self.reduced_shape, strides, strict=True) if stride == 0)
+
     def groups(self) -> Iterator[tuple[Box, "_Terms"]]:
         """A few outputs at a time."""
         for box in boxes(self.kept_shape, max(_FEWEST_OUTPUTS_AT_ONCE, BOX_ELEMENTS // max(self.length, 1))):
@@ -103,7 +109,9 @@ def _sum_error(formula: Formula, terms: _Terms, magnitude: np.ndarray) -> np.nda
     norm = np.sqrt(terms.fold(np.sum, np.square))
     if formula.operator == "mean":
         norm = norm / max(terms.length, 1)
-    return (8 + terms.length**0.5 / 4) * float(np.finfo(formula.accumulator.dtype).eps) * (2 * norm + magnitude)
+    # Along a broadcast axis the same term rounds the same way again and again, so those errors do not cancel.
+    roundings = (8 + terms.length**0.5 / 4) * terms.repeats**0.5
+    return roundings * float(np.finfo(formula.accumulator.dtype).eps) * (2 * norm + magnitude)
 
 
 def _product_error(formula: Formula, terms: _Terms, magnitude: np.ndarray) -> np.ndarray:
