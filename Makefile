@@ -11,8 +11,10 @@ profile: .venv-profile/installed
 	.venv-profile/bin/opforge profile --kernels=$(CUTLASS_OPERATIONS) --providers=opforge,cutlass \
 		--m=16 --n=512 --partitions=8,64 $(ARGS)
 
+# The tests start hundreds of interpreters, and without bytecode files each would compile opforge anew.
+test: export PYTHONDONTWRITEBYTECODE =
 test: .venv/installed
-	.venv/bin/pytest -n auto --maxprocesses=8 $(ARGS)
+	.venv/bin/pytest -n auto --maxprocesses=8 --dist=worksteal $(ARGS)
 
 lint: .venv/installed
 	.venv/bin/ruff check .

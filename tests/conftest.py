@@ -1,4 +1,5 @@
 import os
+import runpy
 import shlex
 import subprocess
 import sys
@@ -13,6 +14,7 @@ from opforge.runtime.device import open_device, why_no_gpu
 
 ROOT = Path(__file__).parent.parent
 
+runpy.run_path(ROOT / "tests" / "startup" / "sitecustomize.py")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")
@@ -37,7 +39,9 @@ def isolated(tmp_path_factory):
             "OPFORGE_CACHE_DIR", str((folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder) / "cache")
         )
         patch.setenv("OPFORGE_DEVICE", "host")
+        patch.setenv("PYTHONPATH", str(ROOT / "tests" / "startup"), prepend=os.pathsep)
         patch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
+        patch.setenv("OPENBLAS_NUM_THREADS", "1")  # Its threads spin as each new interpreter imports NumPy.
         for name in ("OPFORGE_TUNING", "SLURM_ARRAY_TASK_ID", "RANK"):
             patch.delenv(name, raising=False)
         yield

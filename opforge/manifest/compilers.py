@@ -78,7 +78,7 @@ def compile_for_host(kernels: Sequence[Kernel]) -> bytes:
         ]
     )
     try:
-        return Cxx(host_compiler(), nvrtc.headers()).library(source)
+        return Cxx(tuple(host_compiler()), nvrtc.headers()).library(source)
     except subprocess.CalledProcessError as error:
         raise CompileError(f"{kernels[0].symbol} does not compile for the emulator", _errors(error.stderr)) from None
 

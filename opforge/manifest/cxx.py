@@ -4,7 +4,6 @@ import platform
 import re
 import subprocess
 import tempfile
-from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
@@ -26,7 +25,17 @@ _FLAGS = (
     "-w",
     "-U_FORTIFY_SOURCE",  # A fortified _longjmp refuses to change stacks.
 )
-_KERNEL_LEVEL = "-O1"
+_KERNEL_FLAGS = ("-O1",)
+# These passes take over a fifth of GCC's time, and make no kernel quicker. -O0 and -Og make some five times slower.
+_GCC_KERNEL_FLAGS = (
+    "-fno-dse",
+    "-fno-forward-propagate",
+    "-fno-thread-jumps",
+    "-fno-tree-bit-ccp",
+    "-fno-tree-dominator-opts",
+    "-fno-tree-dse",
+    "-fno-tree-pta",
+)
 # Reading the C++ library's symbols would be most of the link, and kernels use none.
 _LIBRARIES = ("-nodefaultlibs", "-lm", "-lc", "-lgcc")
 
@@ -35,7 +44,7 @@ _LIBRARIES = ("-nodefaultlibs", "-lm", "-lc", "-lgcc")
 class Cxx:
     """A C++ compiler. Where it fails, CalledProcessError holds its log in `stderr`."""
 
-    command: Sequence[str]
+    command: tuple[str, ...]
     cuda_headers: Path
 
     def library(self, source: str) -> bytes:
@@ -56,7 +65,7 @@ class Cxx:
 
     def _precompiled_header(self) -> Path | None:
         def build(output: Path) -> None:
-            self._run(_KERNEL_LEVEL, "-x", "c++-header", _HEADER, "-o", output)
+            self._run(*_kernel_flags(self.command), "-x", "c++-header", _HEADER, "-o", output)
 
         try:
             return cached_file(self._key(), ".gch", build)
@@ -71,9 +80,8 @@ class Cxx:
             runtime_file = Path(folder, "runtime.o")
             runtime_file.write_bytes(runtime)
             output = Path(folder, "kernels.so")
-            self._run(
-                _KERNEL_LEVEL, "-shared", "-include", header, source_file, runtime_file, *_LIBRARIES, "-o", output
-            )
+            inputs = "-include", header, source_file, runtime_file, *_LIBRARIES
+            self._run(*_kernel_flags(self.command), "-shared", *inputs, "-o", output)
             return output.read_bytes()
 
     def _build_runtime(self) -> bytes:
@@ -90,7 +98,14 @@ class Cxx:
         """All that a build depends on, but for the kernels."""
         shared_source = [verbatim(f"host/{name}") for name in ("emulator.h", "runtime.h", "runtime.cpp")]
         system = platform.machine(), platform.libc_ver(), _cuda_version(self.cuda_headers)
-        return repr((self, _FLAGS, _KERNEL_LEVEL, _LIBRARIES, system, shared_source))
+        return repr((self, _FLAGS, _KERNEL_FLAGS, _GCC_KERNEL_FLAGS, _LIBRARIES, system, shared_source))
+
+
+@cache
+def _kernel_flags(command: tuple[str, ...]) -> tuple[str, ...]:
+    banner = subprocess.run([*command, "--version"], capture_output=True, check=False).stdout
+    is_gcc = b"Free Software Foundation" in banner
+    return _KERNEL_FLAGS + _GCC_KERNEL_FLAGS if is_gcc else _KERNEL_FLAGS
 
 
 @cache

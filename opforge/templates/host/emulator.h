@@ -11,8 +11,10 @@
 
 #include "runtime.h"
 
+#undef __forceinline__
 #undef __shared__
 #undef __launch_bounds__
+#define __forceinline__ inline
 #define __shared__ static
 #define __launch_bounds__(...)
 #define __syncthreads() emulator::barrier(__LINE__)
