@@ -99,3 +99,17 @@ sys.exit(os.waitstatus_to_exitcode(status))
 @pytest.mark.parametrize("method", ["call", "_load"])
 def test_a_child_runs_though_another_thread_was_in_the_emulator_at_the_fork(python, method):
     python("-c", FORK, method)
+
+
+def test_a_thread_can_compile_after_the_main_thread_has_ended(python):
+    code = """
+import threading, numpy as np
+from opforge import split_k_reduce
+
+def call():
+    threading.main_thread().join()
+    print(split_k_reduce(np.ones((2, 8), "f")).sum())
+
+threading.Thread(target=call).start()
+"""
+    assert python("-c", code).stdout == "16.0\n"

@@ -5,6 +5,7 @@ import os
 import threading
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from typing import Any
 
 from opforge.errors import ArgumentError
@@ -31,16 +32,26 @@ def load(device: Device, kernels: Iterable[Kernel]) -> None:
         return
 
     def build(group: list[Kernel]) -> bytes:
-        return compile_for_host(group) if device.is_host else compile_for_gpu(group[0], device.target.arch).code
+        with _compiler_slots(os.getpid()):
+            return compile_for_host(group) if device.is_host else compile_for_gpu(group[0], device.target.arch).code
 
     groups = _even_groups(missing, _MOST_KERNELS_IN_A_LIBRARY if device.is_host else 1)
-    with ThreadPoolExecutor(core_count()) as pool:
-        binaries = list(pool.map(build, groups))
+    if len(groups) == 1:  # A pool takes no work once the main thread has ended.
+        binaries = [build(groups[0])]
+    else:
+        with ThreadPoolExecutor(core_count()) as pool:
+            binaries = list(pool.map(build, groups))
     with _loading:
         for binary, held in zip(binaries, groups, strict=True):
             if any((device, kernel) not in _loaded for kernel in held):
                 functions = device.load(binary, [kernel.symbol for kernel in held])
                 _loaded.update({(device, kernel): function for kernel, function in zip(held, functions, strict=True)})
+
+
+@cache
+def _compiler_slots(process: int) -> threading.Semaphore:
+    """A compiler to a core, however many threads are loading. A forked child starts with every slot free."""
+    return threading.Semaphore(core_count())
 
 
 def _even_groups(kernels: list[Kernel], most: int) -> list[list[Kernel]]:
