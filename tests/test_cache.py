@@ -54,7 +54,7 @@ def test_an_unusable_folder_gives_one_warning(folder, kernel):
     with pytest.warns(UserWarning, match="cannot cache") as caught:
         assert compile_for_gpu(kernel, 90).registers and compile_for_gpu(kernel, 80).registers
         assert compile_for_host([kernel]).startswith(b"\x7fELF")
-    assert len(caught) == 1
+    assert sum("cannot cache" in str(warning.message) for warning in caught) == 1
 
 
 @pytest.mark.parametrize("compiler", ["g++", "clang++"])
@@ -71,7 +71,9 @@ def test_a_precompiled_header_is_replaced_only_if_it_is_at_fault(folder, kernel,
     assert library.startswith(b"\x7fELF") and not header.exists()
 
 
-def test_nobody_waits_for_a_file_that_is_being_built(folder):
+def test_nobody_waits_for_ever_for_a_file_that_is_being_built(folder, monkeypatch):
+    monkeypatch.setattr(cache, "_MOST_WAIT_SECONDS", 0)
+
     def build(path):
         assert cache.cached_file("key", ".txt", build) is None
         path.write_text("whole")

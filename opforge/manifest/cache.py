@@ -1,12 +1,13 @@
-"""Compiled files on disk. Writes are atomic, so any number of processes can share the folder, and none waits."""
+"""Compiled files on disk. Writes are atomic, so any number of processes can share the folder."""
 
 import fcntl
 import hashlib
 import os
 import threading
+import time
 import warnings
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from opforge.runtime.locks import freed_on_fork
 
 _MOST_BYTES = 2 << 30
 _MOST_FILES = 4
+_MOST_WAIT_SECONDS = 15
 _warned_folders: set[Path] = set()
 _warning_lock = freed_on_fork(threading.Lock())
 
@@ -44,14 +46,15 @@ def cached(key: str, build: Callable[[], bytes]) -> bytes:
 
 
 def cached_file(key: str, suffix: str, build: Callable[[Path], None]) -> Path | None:
-    """A large file that saves a tool time. None while another thread or process builds it, or if it cannot be kept."""
+    """A large file that saves a tool time, built by one process at a time. None if it cannot be had."""
     folder = cache_folder() / "files"
     path = folder / f"{hashlib.sha256(key.encode()).hexdigest()}{suffix}"
     try:
-        if not path.exists():
-            folder.mkdir(parents=True, exist_ok=True)
-            with open(folder / "lock", "w") as lock:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        if path.exists():
+            return path
+        folder.mkdir(parents=True, exist_ok=True)
+        with _turn(folder / "lock"):
+            if not path.exists():
                 build(folder / "draft")
                 os.replace(folder / "draft", path)
                 by_age = sorted(folder.glob(f"*{suffix}"), key=os.path.getmtime)
@@ -60,6 +63,25 @@ def cached_file(key: str, suffix: str, build: Callable[[Path], None]) -> Path | 
     except OSError:
         return None
     return path
+
+
+@contextmanager
+def _turn(lock_path: Path) -> Iterator[None]:
+    """Raises BlockingIOError rather than wait long, since the holder may be a stopped process."""
+    deadline = time.monotonic() + _MOST_WAIT_SECONDS
+    with open(lock_path, "w") as lock:
+        while True:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            except BlockingIOError:
+                if time.monotonic() > deadline:
+                    raise
+                time.sleep(0.02)
+        try:
+            yield
+        finally:
+            fcntl.flock(lock, fcntl.LOCK_UN)  # Closing would not do, if a child was forked meanwhile.
 
 
 @cache

@@ -65,6 +65,7 @@ class Cxx:
 
     def _precompiled_header(self) -> Path | None:
         def build(output: Path) -> None:
+            self._runtime()  # The processes that wait for the header will find this too.
             self._run(*_kernel_flags(self.command), "-x", "c++-header", _HEADER, "-o", output)
 
         try:
@@ -73,16 +74,18 @@ class Cxx:
             return None
 
     def _link(self, source: str, header: Path) -> bytes:
-        runtime = cached(f"runtime {self._key()}", self._build_runtime)
         with tempfile.TemporaryDirectory(prefix="opforge-") as folder:
             source_file = Path(folder, "kernels.cpp")
             source_file.write_text(source, encoding="utf-8")
             runtime_file = Path(folder, "runtime.o")
-            runtime_file.write_bytes(runtime)
+            runtime_file.write_bytes(self._runtime())
             output = Path(folder, "kernels.so")
             inputs = "-include", header, source_file, runtime_file, *_LIBRARIES
             self._run(*_kernel_flags(self.command), "-shared", *inputs, "-o", output)
             return output.read_bytes()
+
+    def _runtime(self) -> bytes:
+        return cached(f"runtime {self._key()}", self._build_runtime)
 
     def _build_runtime(self) -> bytes:
         with tempfile.TemporaryDirectory(prefix="opforge-") as folder:
