@@ -37,6 +37,8 @@ if TYPE_CHECKING:
 
 def __getattr__(name: str) -> Any:
     # Names load on first use, so that `opforge --help` does not wait for NumPy.
+    if name == "torch":
+        return import_module("opforge.torch")
     if name not in __all__:
         raise AttributeError(f"module 'opforge' has no attribute {name!r}")
     module = import_module(f"opforge.{_HOMES.get(name, 'functions')}")

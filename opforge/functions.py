@@ -1,110 +1,273 @@
 """The public functions: look-up by name, and one plain function per family."""
 
-from collections.abc import Callable
-from functools import cache
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Never, TypeAlias
 
 import numpy as np
 
-from opforge.errors import ArgumentError, ArgumentTypeError, CompileError, unknown_name
-from opforge.families import axis_reduce, collective, split_k
+from opforge.errors import ArgumentError, CompileError, unknown_name
+from opforge.families import axis_reduce, split_k
 from opforge.families import cast_transpose as casts
 from opforge.families.activations import ACTIVATIONS, user_activation
-from opforge.generator import element_type, render
+from opforge.generator import render
+from opforge.manifest.choosing import call_chosen, dtype_of, output_dtype, refuses_unknown_keywords
+from opforge.manifest.compile_log import may_compile
 from opforge.manifest.compilers import compile_for_gpu
-from opforge.manifest.dynamo import run_while_tracing
 from opforge.manifest.operation import Operation
 from opforge.manifest.registry import MANIFEST, families
-from opforge.runtime.arrays import describe
 
-_NAMERS: dict[str, Callable[..., str]] = {
-    "split_k_reduce": split_k.operation_name,
-    "reduce": axis_reduce.operation_name,
-    "cast_transpose": casts.per_tensor_name,
-    "quantize_blockwise": casts.blockwise_name,
-    "collective": collective.operation_name,
-    "fused_collective": collective.fused_name,
-}
+# The libraries share no types, and opforge imports none of them.
+Array: TypeAlias = Any
+"""From NumPy, torch, CuPy or JAX, or anything with DLPack or the CUDA array interface."""
+DType: TypeAlias = Any
+"""One of opforge's names, such as "bf16", or a NumPy or torch dtype."""
+Stream: TypeAlias = Any
+"""From torch, CuPy or cuda.core, or a handle as an int."""
+
 _SWITCHES = (int, np.bool_, type(None))
 
 
 def get(name: str) -> Operation:
-    """The operation of this name, or a KeyError that offers the nearest names."""
+    """The operation of this `name`, or a KeyError that offers the nearest names."""
     return MANIFEST.get(name)
 
 
 def find(patterns: str = "*") -> list[Operation]:
-    """The operations that match any of the comma-separated patterns, which are those of --kernels."""
+    """The operations that match any of the comma-separated `patterns`, which are those of --kernels."""
     return MANIFEST.find(patterns)
 
 
+@refuses_unknown_keywords
+def split_k_reduce(
+    workspace: Array,
+    *,
+    out_dtype: DType | None = None,
+    activation: str | None = None,
+    axis: int = 0,
+    source: Array | None = None,
+    alpha: complex | Array = 1,
+    beta: complex | Array | None = None,
+    bias: Array | None = None,
+    weights: Array | None = None,
+    scale: float | Array | None = None,
+    amax: Array | None = None,
+    negative_slope: float | None = None,
+    lower_bound: float | None = None,
+    upper_bound: float | None = None,
+    out: Array | None = None,
+    config: object = None,
+    stream: Stream | None = None,
+    pdl: bool | None = None,
+    **unknown: Never,
+) -> Array:
+    """activation(alpha * workspace.sum(axis) + beta * source + bias), added in index order; 16-bit input in f32.
+
+    Args:
+        workspace: The partitions: (partitions, n), (partitions, m, n) or (partitions, batch, m, n).
+        out_dtype: The output's type; else that of `out`, else the workspace's.
+        activation: Its name, such as "gelu". "swiglu" halves the width.
+        axis: Where the partitions are.
+        source: Of the output's type and shape. It may be `out` itself.
+        alpha: A number, or a one-element array of the accumulator's type.
+        beta: The same. Left out, it is 0, and `source` is not read.
+        bias: Of shape (n,) or (m, 1), in the output's or the accumulator's type.
+        weights: A factor for each row of each partition, in f32.
+        scale: For an e4m3, e5m2 or s8 output: a number or a one-element f32 array, applied last.
+        amax: For such an output: a one-element f32 array, raised to the largest magnitude before scaling.
+        negative_slope: For "leaky_relu"; 0.01 if left out.
+        lower_bound: For "clamp"; none if left out.
+        upper_bound: The same.
+        out: The array to write and return; else a new one of the workspace's library.
+        config: A configuration or its name; else the tuned one, or the default.
+        stream: Else the current one of the arrays' library.
+        pdl: Programmatic dependent launch; if left out, on from sm_90.
+    """
+    choices = split_k.operation_name, dtype_of("workspace", workspace), output_dtype(out_dtype, out), activation
+    keywords = {
+        "axis": axis,
+        "source": source,
+        "alpha": alpha,
+        "beta": beta,
+        "bias": bias,
+        "weights": weights,
+        "scale": scale,
+        "amax": amax,
+        "negative_slope": negative_slope,
+        "lower_bound": lower_bound,
+        "upper_bound": upper_bound,
+        "out": out,
+        "config": config,
+        "pdl": pdl,
+        **unknown,
+    }
+    return call_chosen(choices, (workspace,), keywords, stream)
+
+
+@refuses_unknown_keywords
+def reduce(
+    x: Array,
+    op: str,
+    axis: int | Sequence[int] | None = None,
+    *,
+    keepdims: bool = False,
+    out_dtype: DType | None = None,
+    out: Array | None = None,
+    config: object = None,
+    stream: Stream | None = None,
+    pdl: bool | None = None,
+    **unknown: Never,
+) -> Array:
+    """Reduces an array over some of its axes, as NumPy does.
+
+    Args:
+        x: Of any shape and strides.
+        op: "sum", "prod", "mean", "max", "min", "absmax" (the largest magnitude), "argmax", "argmin", "all" or "any".
+        axis: One axis, several, or None for all. An index is over one axis, or all.
+        keepdims: Whether the reduced axes stay, with an extent of 1.
+        out_dtype: A wider type for the output; else that of `out`, else x's.
+        out: The array to write and return; else a new one of x's library.
+        config: A configuration or its name; else the tuned one, or the default.
+        stream: Else the current one of the arrays' library.
+        pdl: Programmatic dependent launch; if left out, on from sm_90.
+    """
+    choices = axis_reduce.operation_name, dtype_of("x", x), output_dtype(out_dtype, out), op
+    keywords = {"axis": axis, "keepdims": keepdims, "out": out, "config": config, "pdl": pdl, **unknown}
+    return call_chosen(choices, (x,), keywords, stream)
+
+
+@refuses_unknown_keywords
+def cast_transpose(
+    x: Array,
+    out_dtype: DType | None = None,
+    *,
+    scale: float | Array | None = None,
+    amax: Array | None = None,
+    noop: Array | None = None,
+    activation: str | None = None,
+    act_input: Array | None = None,
+    gated: bool = False,
+    dbias: bool | Array = False,
+    out: Array | None = None,
+    out_t: Array | None = None,
+    scale_inv: Array | None = None,
+    config: object = None,
+    stream: Stream | None = None,
+    pdl: bool | None = None,
+    **unknown: Never,
+) -> casts.CastResult:
+    """x times a scale, cast, and its transpose: a named tuple of out, out_t, scale_inv, amax and dbias.
+
+    Args:
+        x: In f32, f16 or bf16. Its leading axes fold into m.
+        out_dtype: The outputs' type; else that of `out` or `out_t`, else e4m3.
+        scale: For an FP8 output: a number or a one-element f32 array.
+        amax: A one-element f32 array, raised to the largest magnitude before scaling; else a new one.
+        noop: A one-element f32 array. While it holds 1, nothing is written.
+        activation: Its name. It is applied to x, unless there is an `act_input`.
+        act_input: What the activation got. x is then a gradient, and is multiplied by the derivative there.
+        gated: Whether `act_input` is (m, 2n): the activation's half, then the half that it multiplied.
+        dbias: True, or the array to write, for the column sums as well.
+        out: The (m, n) array to write; else a new one, as for each output.
+        out_t: The (n, m) array to write.
+        scale_inv: The one-element f32 array that gets 1 / scale.
+        config: A configuration or its name; else the tuned one, or the default.
+        stream: Else the current one of the arrays' library.
+        pdl: Programmatic dependent launch; if left out, on from sm_90.
+    """
+    dbias_out = None if isinstance(dbias, _SWITCHES) else dbias
+    has_dbias = dbias_out is not None or (dbias is not None and bool(dbias))
+    types = dtype_of("x", x), _cast_dtype(out_dtype, out, out_t)
+    choices = casts.per_tensor_name, *types, activation, act_input is not None, gated, has_dbias
+    keywords = {
+        "scale": scale,
+        "amax": amax,
+        "noop": noop,
+        "act_input": act_input,
+        "dbias": dbias_out,
+        "out": out,
+        "out_t": out_t,
+        "scale_inv": scale_inv,
+        "config": config,
+        "pdl": pdl,
+        **unknown,
+    }
+    return call_chosen(choices, (x,), keywords, stream)
+
+
+@refuses_unknown_keywords
+def quantize_blockwise(
+    x: Array,
+    out_dtype: DType | None = None,
+    *,
+    block: Sequence[int] = (1, 128),
+    epsilon: float = 0.0,
+    pow2: bool = True,
+    rowwise: bool = True,
+    columnwise: bool = True,
+    out: Array | None = None,
+    scale_inv: Array | None = None,
+    out_t: Array | None = None,
+    scale_inv_t: Array | None = None,
+    config: object = None,
+    stream: Stream | None = None,
+    pdl: bool | None = None,
+    **unknown: Never,
+) -> casts.BlockwiseResult:
+    """FP8 with a scale for each block, both ways round: a named tuple of out, scale_inv, out_t and scale_inv_t.
+
+    Args:
+        x: In f32, f16 or bf16. Its leading axes fold into m.
+        out_dtype: e4m3 or e5m2; else the type of `out` or `out_t`, else e4m3.
+        block: (1, 128) or (128, 128).
+        epsilon: The least that a block's largest magnitude counts as.
+        pow2: Whether scales are rounded down to powers of two.
+        rowwise: Whether to compute `out` and `scale_inv`, which are otherwise None.
+        columnwise: The same, for `out_t` and `scale_inv_t`.
+        out: The (m, n) array to write; else a new one, as for each output.
+        scale_inv: The f32 array that gets 1 / scale for each block of `out`, in Transformer Engine's layout.
+        out_t: The (n, m) array to write.
+        scale_inv_t: The same as `scale_inv`, for `out_t`.
+        config: A configuration or its name; else the tuned one, or the default.
+        stream: Else the current one of the arrays' library.
+        pdl: Programmatic dependent launch; if left out, on from sm_90.
+    """
+    choices = casts.blockwise_name, dtype_of("x", x), _cast_dtype(out_dtype, out, out_t), block
+    keywords = {
+        "epsilon": epsilon,
+        "pow2": pow2,
+        "rowwise": rowwise,
+        "columnwise": columnwise,
+        "out": out,
+        "scale_inv": scale_inv,
+        "out_t": out_t,
+        "scale_inv_t": scale_inv_t,
+        "config": config,
+        "pdl": pdl,
+        **unknown,
+    }
+    return call_chosen(choices, (x,), keywords, stream)
+
+
 def register_activation(name: str, *, cuda: str, reference: Callable[[np.ndarray], np.ndarray]) -> None:
-    """Adds an activation to every family that has them: a CUDA expression of `x`, and its NumPy twin."""
+    """Adds an activation to every family that has them.
+
+    Args:
+        name: What `activation=` and the operations' names will call it.
+        cuda: One C++ expression of `x`.
+        reference: Its NumPy twin, from a float64 array to another.
+    """
     activation = user_activation(name, cuda, reference)
     try:
-        compile_for_gpu(render.expression_probe(activation.cuda), 90)
+        if may_compile():
+            compile_for_gpu(render.expression_probe(activation.cuda), 90)
     except CompileError as error:
         raise ArgumentError(f"activation {name}: its expression does not compile:\n{error.log}") from None
     ACTIVATIONS[name] = activation
     MANIFEST.find()  # Lists the new operations, which torch.compile could not do while tracing.
 
 
-def split_k_reduce(workspace: Any, *, out_dtype: Any = None, activation: str | None = None, **keywords: Any) -> Any:
-    """activation(alpha * workspace.sum(axis) + beta * source + bias), added in index order; 16-bit input in f32.
-
-    The output has `out_dtype`, else the type of `out`, else the workspace's. The other keywords are the operation's:
-    axis, source, alpha, beta, bias, weights, scale, amax, the activation's parameters, out, config, stream and pdl.
-    """
-    name = choose_operation(
-        "split_k_reduce", dtype_of("workspace", workspace), output_dtype(out_dtype, keywords), activation
-    )
-    return MANIFEST.get(name)(workspace, **keywords)
-
-
-def reduce(x: Any, op: str, axis: Any = None, *, out_dtype: Any = None, **keywords: Any) -> Any:
-    """NumPy's sum, prod, max, min, mean, argmax, argmin, all or any of x, over None, one axis or a tuple of them.
-
-    "absmax" is the largest magnitude. The output has x's type, unless `out_dtype` or `out` widens it. The other
-    keywords are the operation's: keepdims, out, config, stream and pdl.
-    """
-    name = choose_operation("reduce", dtype_of("x", x), output_dtype(out_dtype, keywords), op)
-    return MANIFEST.get(name)(x, axis, **keywords)
-
-
-def cast_transpose(
-    x: Any,
-    out_dtype: Any = None,
-    *,
-    activation: str | None = None,
-    gated: bool = False,
-    dbias: Any = False,
-    **keywords: Any,
-) -> Any:
-    """x times a scale, cast, and its transpose: a named tuple of out, out_t, scale_inv, amax and dbias.
-
-    The type is `out_dtype`, else that of `out`, else e4m3. With `act_input`, x is a gradient and the activation's
-    derivative is applied. `dbias` is True, False, or the array to write. The other keywords are the operation's:
-    scale, amax, noop, act_input, out, out_t, scale_inv, config, stream and pdl.
-    """
-    if not isinstance(dbias, _SWITCHES):
-        keywords["dbias"], dbias = dbias, True
-    fused = activation, keywords.get("act_input") is not None, gated, False if dbias is None else dbias
-    name = choose_operation("cast_transpose", dtype_of("x", x), _cast_dtype(out_dtype, keywords), *fused)
-    return MANIFEST.get(name)(x, **keywords)
-
-
-def quantize_blockwise(x: Any, out_dtype: Any = None, *, block: Any = (1, 128), **keywords: Any) -> Any:
-    """FP8 with a scale per block of (1, 128) or (128, 128): a named tuple of out, scale_inv, out_t and scale_inv_t.
-
-    The type is `out_dtype`, else that of `out`, else e4m3. The other keywords are the operation's: epsilon, pow2,
-    rowwise, columnwise, the four outputs, config, stream and pdl.
-    """
-    name = choose_operation("quantize_blockwise", dtype_of("x", x), _cast_dtype(out_dtype, keywords), block)
-    return MANIFEST.get(name)(x, **keywords)
-
-
 def device_header(name: str) -> str:
-    """Self-contained CUDA C++ for your own kernels: the device functions that opforge's kernels use."""
+    """Self-contained CUDA C++ for your own kernels: the device functions of the `name` "reduce" or "collective"."""
     headers = {key: path for family in families().values() for key, path in family.headers.items()}
     if name not in list(headers):
         raise unknown_name("device header", name, headers)
@@ -112,36 +275,9 @@ def device_header(name: str) -> str:
     return "\n\n".join(map(render.verbatim, [files] if isinstance(files, str) else files)) + "\n"
 
 
-@run_while_tracing
-def choose_operation(*choices: Any) -> str:
-    try:
-        return _operation_name(*choices)
-    except TypeError:  # Perhaps from the cache, on a value that it cannot hash.
-        return _operation_name.__wrapped__(*choices)
-
-
-@cache
-def _operation_name(function: str, dtype: Any, out_dtype: Any, *variant: Any) -> str:
-    output = None if out_dtype is None else element_type(out_dtype, "out_dtype")
-    return _NAMERS[function](dtype, output, *variant)
-
-
-def output_dtype(out_dtype: Any, keywords: dict[str, Any]) -> Any:
-    return dtype_of("out", keywords["out"]) if out_dtype is None and keywords.get("out") is not None else out_dtype
-
-
-def _cast_dtype(out_dtype: Any, keywords: dict[str, Any]) -> Any:
+def _cast_dtype(out_dtype: DType | None, out: Array | None, out_t: Array | None) -> DType:
     if out_dtype is not None:
         return out_dtype
-    for name in ("out", "out_t"):
-        if keywords.get(name) is not None:
-            return dtype_of(name, keywords[name])
-    return "e4m3"
-
-
-def dtype_of(name: str, array: Any) -> Any:
-    if hasattr(array, "dtype"):
-        return array.dtype
-    if described := describe(name, array):
-        return described.tensor.element
-    raise ArgumentTypeError(f"{name} is of type {type(array).__name__}; pass an array")
+    if out is not None:
+        return dtype_of("out", out)
+    return "e4m3" if out_t is None else dtype_of("out_t", out_t)

@@ -4,24 +4,20 @@ It knows the families through their contract alone. `--cases=20000` draws more; 
 """
 
 import math
-import random
 
 import numpy as np
+from drawing import draw_flags, draw_layout, draw_subject
 
 import opforge
-from opforge.families import BUILT_IN
-from opforge.generator import Tensor
 from opforge.generator.team import TeamMemory
 from opforge.manifest import loader
 from opforge.manifest.operation import definition_of
-from opforge.manifest.registry import families
 from opforge.profiler.check import Selection
 from opforge.profiler.runners import kernel_runner
 from opforge.profiler.verify import find_fault
 from opforge.profiler.workspace import Workspace
 
 BATCH = 40
-EXTENTS = (0, 1, 2, 3, 4, 5, 7, 8, 8, 16, 16, 24, 31, 32, 48, 64, 65, 127, 128, 129, 144, 256, 705, 1040, 4099, 20000)
 MOST_ELEMENTS = MOST_THREADS = 150_000
 SPECIALS = (0.0, -0.0, math.nan, 448, 465, 1e-7, 1e-38, 1e-42)
 # In some type. swiglu does without: where silu underflows, its product with an infinity may be NaN or infinite.
@@ -43,39 +39,11 @@ class WithSpecialValues(Workspace):
                 )
 
 
-def draw_subject(batch):
-    rng, kinds = random.Random(batch), [family.kind for family in BUILT_IN]
-    operations = [op for op in opforge.find() if op.kind == kinds[batch % len(kinds)]]
-    # By class first, or a family's few unusual operations would be lost among its many variants.
-    forms = {}
-    for op in operations:
-        forms.setdefault(type(definition_of(op)), []).append(op)
-    op = rng.choice(rng.choice(list(forms.values())))
-    return rng, op, rng.choice(op.configurations)
-
-
-def draw_layout(rng, tensor, is_input, keeps_rows):
-    """With `keeps_rows`, only padding and flips that leave rows aligned, so that the fastest kernels run too."""
-    order, strides, step = list(range(len(tensor.shape))), [0] * len(tensor.shape), 1
-    if not keeps_rows and rng.random() < 0.3:
-        rng.shuffle(order)
-    for axis in reversed(order):
-        if not keeps_rows:
-            step *= rng.choice((1, 1, 1, 1, 2))
-        sign = 1 if keeps_rows and axis == order[-1] else rng.choice((1, 1, 1, 1, 1, -1, *[0] * is_input))
-        strides[axis] = sign * step
-        step = step * max(tensor.shape[axis], 1) + rng.choice((0, 0, 16) if keeps_rows else (0, 0, 1, 3, 16))
-    alignment = 16 if keeps_rows else max(tensor.element.size, rng.choice((1, 2, 4, 8, 16, 16)))
-    return Tensor(tensor.element, tensor.shape, tuple(strides), alignment)
-
-
 def draw_call(rng, op, configuration, target):
     definition = definition_of(op)
     while True:
-        choices = {int: EXTENTS, float: (0, 1, 1.3, -2), complex: (0, 1, 1.3, -2)}
-        flags = {flag.name: rng.choice(choices.get(flag.values, flag.values)) for flag in families()[op.kind].flags}
         try:
-            call = dict(definition.example(**flags))
+            call = dict(definition.example(**draw_flags(rng, op)))
             arrays = {n: t for n, t in definition.problem(**call).tensors.items() if not isinstance(t, TeamMemory)}
         except opforge.OpforgeError:
             continue  # Such as 705 ranks, or a gate of odd width.

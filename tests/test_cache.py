@@ -1,4 +1,5 @@
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -112,3 +113,27 @@ def test_no_cxx_compiler(kernel, monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
     with pytest.raises(OpforgeError, match=r"needs a C\+\+ compiler, and no-such-compiler was not found"):
         compile_for_host([kernel])
+
+
+def test_each_compile_is_logged_with_its_time(folder, caplog):
+    definition = definition_of(opforge.get(F32))
+    kernel = render.kernels(definition, definition.configurations[0])[0]
+    with caplog.at_level("INFO", "opforge"):
+        compile_for_gpu(kernel, 90)
+        compile_for_gpu(kernel, 90)
+    (record,) = caplog.records
+    assert re.fullmatch(rf"compiled {kernel.symbol} for sm_90 in \d+\.\d\d s", record.getMessage())
+
+
+def test_with_compiling_forbidden_the_error_gives_the_command_that_mends_it(device, folder, python, monkeypatch):
+    monkeypatch.setenv("OPFORGE_COMPILE", "never")
+    message = python("-c", CALL, status=1).stderr.splitlines()[-1]
+    assert re.search(rf"CompileError: {F32}_\w+ is not in the cache, .* OPFORGE_COMPILE=never", message)
+    python("-m", *message.partition("run: ")[2].split())
+    python("-c", CALL)
+
+
+def test_a_misspelt_setting_does_not_allow_compiling(folder, monkeypatch):
+    monkeypatch.setenv("OPFORGE_COMPILE", "nevr")
+    with pytest.raises(ValueError, match="OPFORGE_COMPILE is 'nevr'"):
+        compile_for_gpu(render.expression_probe("x"), 90)

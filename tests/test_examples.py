@@ -11,10 +11,19 @@ import opforge
 from opforge.runtime.device import why_no_gpu
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
-PLUGINS = [("row_scale.py", "row_scale_bf16"), ("softsign.py", "softsign_f32_f32_f16")]
+# As a user wrote a family for release 0.1, with no declared operands. It must never be edited.
+OLD_ROW_SCALE = "../tests/plugins/release_0_1/row_scale.py"
+PLUGINS = [
+    ("row_scale.py", "row_scale_bf16"),
+    (OLD_ROW_SCALE, "row_scale_f32"),
+    ("softsign.py", "softsign_f32_f32_f16"),
+]
 
 
-@pytest.mark.parametrize(("script", "printed"), [("row_scale.py", "[3. 3. 3. 3.]"), ("softsign.py", "0.75 -0.5")])
+@pytest.mark.parametrize(
+    ("script", "printed"),
+    [("row_scale.py", "[3. 3. 3. 3.]"), (OLD_ROW_SCALE, "[3. 3. 3. 3.]"), ("softsign.py", "0.75 -0.5")],
+)
 def test_a_plugin_runs_as_a_script(device, python, script, printed):
     assert printed in python(EXAMPLES / script).stdout
 

@@ -1,14 +1,20 @@
 """Look-up, and what a wrong call gets."""
 
 import copy
+import inspect
 import pickle
+import re
+import warnings
 
 import numpy as np
 import pytest
 from helpers import F32, PLAIN, PLAIN_NAMES, dtype
 
 import opforge
+from opforge.families.split_k import arguments
 from opforge.generator import Family, element_type
+from opforge.generator.operands import Unused, result_type
+from opforge.manifest.operation import definition_of
 
 W = np.ones((2, 3, 8), np.float32)
 C = np.ones((3, 8), np.float32)
@@ -32,8 +38,8 @@ def test_the_public_names():
     ]
     assert all(getattr(opforge, name) for name in opforge.__all__)
     assert " ".join(opforge.generator.__all__) == (
-        "ArgumentError ArgumentTypeError Choice Definition Entry Family Field Flag Interval Launch Parameters Plan "
-        "Problem TVTiler Target Tensor element_type expect_tensor"
+        "ArgumentError ArgumentTypeError Choice Definition Entry Family Field Flag Input Interval Launch Operands "
+        "Option Output Parameters Plan Problem Scalar TVTiler Target Tensor Updated element_type expect_tensor"
     )
     assert " ".join(name for name in dir(opforge.Team) if name[0] != "_") == (
         "allgather allreduce close from_process_group handle local member reduce split_k_reduce synchronize"
@@ -99,9 +105,14 @@ def test_type_spellings(spelling):
     ],
 )
 def test_a_wrong_call_names_its_cause_and_writes_nothing(keywords, kind, message):
-    with pytest.raises(kind, match=message) as caught:
-        opforge.get(F32)(**{"workspace": W} | keywords)
-    assert isinstance(caught.value, opforge.OpforgeError)
+    op, good = opforge.Manifest().get(F32), {"workspace": W, "out": C.copy(), "alpha": 2.0, "beta": 0.0, "axis": 0}
+    for _ in ("as the first call", "after good ones"):
+        with pytest.raises(kind, match=message) as caught:
+            op(**{"workspace": W} | keywords)
+        assert isinstance(caught.value, opforge.OpforgeError)
+        like_it = {"workspace": W} | {name: good[name] for name in keywords if name in good}
+        op(**like_it)
+        op(**like_it | {"workspace": W[:1]})
     assert (W == 1).all() and (C == 1).all() and (BOTH == 1).all()
 
 
@@ -121,6 +132,78 @@ def test_split_k_reduce_names_the_types_that_it_has():
 def test_an_operation_can_be_copied_and_pickled():
     op = opforge.get(F32)
     assert copy.deepcopy(op) is op and pickle.loads(pickle.dumps(op)).name == F32
+
+
+@pytest.mark.parametrize("outputs", [("out", "other"), None])
+def test_a_result_pickles(outputs):
+    result = result_type(outputs)(C, None) if outputs else opforge.cast_transpose(C, "f32")
+    again = pickle.loads(pickle.dumps(result))
+    assert type(again) is type(result) and (again.out == 1).all() and again[-1] is None
+
+
+FUNCTIONS = {
+    opforge.split_k_reduce: F32,
+    opforge.reduce: "axis_reduce_sum_f32_f32_f32",
+    opforge.cast_transpose: "cast_transpose_f32_e4m3",
+    opforge.quantize_blockwise: "quantize_transpose_vector_blockwise_f32_e4m3",
+    opforge.Team.allreduce: "tile_sum_allreduce_f32",
+    opforge.Team.reduce: "tile_sum_reduce_f32",
+    opforge.Team.allgather: "tile_allgather_f32",
+    opforge.Team.split_k_reduce: "tile_split_k_allreduce_f32_f32_f32",
+}
+OTHERS = opforge.get, opforge.find, opforge.register_activation, opforge.device_header
+OTHERS += opforge.Team.local, opforge.Team.from_process_group, opforge.Team.member
+
+
+@pytest.mark.parametrize("function", [*FUNCTIONS, *OTHERS], ids=lambda function: function.__qualname__)
+def test_every_argument_is_named_typed_and_documented(function):
+    for name, parameter in inspect.signature(function).parameters.items():
+        assert parameter.kind is not parameter.VAR_KEYWORD
+        assert name == "self" or (
+            parameter.annotation is not parameter.empty and re.search(rf"\b{name}\b", function.__doc__)
+        )
+
+
+@pytest.mark.parametrize("function", FUNCTIONS, ids=lambda function: function.__qualname__)
+def test_a_function_takes_what_its_family_declares(function):
+    declared, own = definition_of(opforge.get(FUNCTIONS[function])).operands, inspect.signature(function).parameters
+    for operand in declared:
+        if isinstance(operand, Unused) or operand.name in ("team", "root"):
+            continue
+        assert own[operand.name].default == declared.signature.parameters[operand.name].default
+
+
+def test_a_misspelt_keyword_is_an_opforge_error():
+    with pytest.raises(opforge.OpforgeError, match=r"'aplha'; its arguments are workspace, source, alpha"):
+        opforge.split_k_reduce(W, aplha=2)
+
+
+def test_a_source_with_no_beta_gets_one_warning():
+    arguments._warn_of_ignored_source.cache_clear()
+    op = opforge.Manifest().get(F32)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        op(W, source=C, beta=0)
+        assert not caught
+        assert (op(W, source=C) == 2).all() and (op(W[:1], source=C) == 1).all()
+    assert [str(warning.message)[:38] for warning in caught] == ["source is ignored, as there is no beta"]
+
+
+@pytest.mark.parametrize("cuda", ["", " \n"])
+def test_an_empty_activation_is_refused(cuda):
+    with pytest.raises(ValueError, match="cuda is empty"):
+        opforge.register_activation("nothing", cuda=cuda, reference=abs)
+
+
+def test_a_card_that_is_too_old_is_named(monkeypatch):
+    from opforge.runtime import device, gpu
+
+    monkeypatch.setattr(gpu, "device_count", lambda: 1)
+    monkeypatch.setattr(gpu, "current_ordinal", lambda: 0)
+    monkeypatch.setattr(gpu, "_arch", lambda ordinal: 70)
+    assert device.why_no_gpu.__wrapped__() == "GPU 0 is sm_70, and opforge needs sm_75 or later"
+    with pytest.raises(opforge.OpforgeError, match="sm_70"):
+        gpu.Gpu(0)
 
 
 def test_a_taken_kind_is_refused():

@@ -1,5 +1,6 @@
 """torch tensors: on the emulator from the CPU, and with streams and graphs on a GPU."""
 
+import gc
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -66,24 +67,95 @@ def test_autograd_notices_an_overwritten_output(place):
         assert (op(w, out=torch.ones(8, device=place)) == 2).all()
 
 
-def test_a_bound_tensor_that_has_moved_is_refused(place):
-    out = torch.ones(8, device=place)
-    launch = opforge.get(F32).bind(torch.ones(2, 8, device=place), out=out)
-    out.data = torch.zeros(8, device=place)
-    with pytest.raises(ValueError, match="out has other memory"):
+def test_a_negated_view_is_refused_after_a_good_call_of_the_same_layout(place):
+    w, z = torch.ones(2, 4, 8, device=place), torch.full((4,), 10j, device=place)
+    assert (split_k_reduce(w, bias=z.imag[:, None]) == 12).all()
+    with pytest.raises(ValueError, match="bias is a lazily conjugated or negated view"):
+        split_k_reduce(w, bias=z.conj().imag[:, None])
+    split_k_reduce(w)
+    with pytest.raises(ValueError, match="workspace is a lazily conjugated or negated view"):
+        split_k_reduce(torch._neg_view(w))
+
+
+@pytest.mark.parametrize("offset", [0, 64])
+@pytest.mark.parametrize("freed", ["workspace", "out"])
+def test_a_freed_storage_is_never_launched_on(place, freed, offset):
+    workspace, out = (torch.ones(offset + size, device=place)[offset:] for size in (16, 8))
+    arrays = {"workspace": workspace.view(2, 8), "out": out}
+    launch = opforge.get(F32).bind(**arrays)
+    split_k_reduce(**arrays)
+    arrays[freed].untyped_storage().resize_(0)
+    for call in (launch, lambda: split_k_reduce(**arrays), lambda: opforge.Manifest().get(F32)(**arrays)):
+        with pytest.raises(ValueError, match=f"{freed} has no memory"):
+            call()
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda w, out: w.transpose_(1, 2), "workspace has another type, shape, strides"),
+        (lambda w, out: w.resize_(1, 8, 8), "workspace has another type, shape, strides"),
+        (lambda w, out: setattr(w, "data", w.view(torch.int32)), "workspace has another type"),
+        (lambda w, out: w.requires_grad_(), "workspace requires a gradient"),
+        (lambda w, out: out.t_(), "out has another type, shape, strides"),
+        (lambda w, out: setattr(out, "data", torch.zeros_like(out)), "out has other memory"),
+    ],
+)
+def test_a_bound_launch_refuses_arrays_that_have_changed(place, change, message):
+    w = torch.ones(2, 8, 8, device=place)
+    launch = opforge.get(F32).bind(w)
+    change(w, launch())
+    with pytest.raises(ValueError, match=message):
         launch()
 
 
-def test_tracers_that_would_miss_the_launch_are_refused():
+def _make_fx(**options):
     from torch.fx.experimental.proxy_tensor import make_fx
 
+    return lambda call, w: make_fx(call, **options)(w)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize(
+    "tracer",
+    [
+        _make_fx(),
+        _make_fx(pre_dispatch=True),
+        _make_fx(tracing_mode="fake"),
+        lambda call, w: torch.jit.trace(call, w),
+        lambda call, w: torch.vmap(call)(w[None]),
+        lambda call, w: torch.func.functionalize(call)(w),
+        lambda call, w: torch.func.functionalize(lambda both: call(both[1]))(torch.stack([w, w])),
+        lambda call, w: torch.func.grad(lambda w: call(w.detach()).sum())(w),
+    ],
+)
+def test_tracers_that_would_miss_the_launch_are_refused_after_a_good_call(place, tracer):
     def call(w):
         return split_k_reduce(w)
 
-    call(w := torch.ones(2, 8))
-    for trace in (lambda: make_fx(call)(w), lambda: torch.vmap(call)(w[None])):
-        with pytest.raises(TypeError, match="being traced"):
-            trace()
+    call(w := torch.ones(2, 8, device=place))
+    with pytest.raises(TypeError, match="being traced"):
+        tracer(call, w)
+
+
+def test_a_bound_launch_is_not_traced_either():
+    launch = opforge.get(F32).bind(w := torch.ones(2, 8))
+    with pytest.raises(TypeError, match="being traced"):
+        _make_fx()(lambda w: launch(), w)
+
+
+@pytest.mark.filterwarnings("ignore:Accessing the data pointer")
+def test_a_placeholder_is_not_taken_for_an_output():
+    split_k_reduce(w := torch.ones(2, 8))
+    with torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True), pytest.raises(TypeError, match="no memory"):
+        split_k_reduce(w)
+
+
+def test_a_mode_that_only_watches_is_no_obstacle():
+    from torch.utils.flop_counter import FlopCounterMode
+
+    with FlopCounterMode(display=False), torch.device("cpu"):
+        assert (split_k_reduce(torch.ones(2, 8)) == 2).all()
 
 
 def test_tensors_whose_memory_is_not_their_value_are_refused():
@@ -161,3 +233,63 @@ def test_more_than_2_to_the_32_bytes_and_elements():
 def test_an_output_too_large_for_the_gpu():
     with pytest.raises(ValueError, match="no room"):
         split_k_reduce(torch.ones(1, device="cuda").expand(2, 2**19, 2**19))
+
+
+@gpu
+def test_every_spelling_of_a_stream():
+    from cuda.core import Device
+
+    w, side = torch.ones(2, 8, device="cuda"), torch.Stream("cuda")
+    Device(0).set_current()
+    for stream in (1, 2, Device(0).default_stream, side, torch.accelerator.current_stream()):
+        torch.cuda.synchronize()
+        out = split_k_reduce(w, stream=stream)
+        torch.cuda.synchronize()
+        assert (out == 2).all()
+    with side:
+        torch.cuda._sleep(10**9)
+        w.fill_(2)
+    out = split_k_reduce(w, stream=side)
+    side.synchronize()
+    assert (out == 4).all()
+
+
+@gpu
+def test_a_bound_output_outlives_a_launch_that_is_pending_on_another_stream():
+    w, side = torch.ones(2, 1 << 20, device="cuda"), torch.cuda.Stream()
+    launch = opforge.get(F32).bind(w)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(side):
+        torch.cuda._sleep(10**9)
+        launch()
+    del launch
+    others = [torch.zeros(1 << 20, device="cuda") for _ in range(8)]
+    torch.cuda.synchronize()
+    assert not any(each.any() for each in others)
+
+
+@gpu
+def test_a_bound_output_is_not_written_before_its_memory_is_free():
+    w, side = torch.ones(2, 1 << 20, device="cuda"), torch.cuda.Stream()
+    split_k_reduce(w)
+    torch.cuda.synchronize()
+    torch.cuda._sleep(10**9)
+    torch.zeros(1 << 20, device="cuda")
+    launch = opforge.get(F32).bind(w)
+    with torch.cuda.stream(side):
+        out = launch()
+    torch.cuda.synchronize()
+    assert (out == 2).all()
+
+
+@gpu
+def test_collecting_an_unclosed_team_leaves_a_capture_whole(monkeypatch):
+    monkeypatch.delenv("OPFORGE_DEVICE")
+    team, w, graph = opforge.Team.local(2), torch.ones(2, 8, device="cuda"), torch.cuda.CUDAGraph()
+    team.allreduce(w)
+    with torch.cuda.graph(graph):
+        out = split_k_reduce(w)
+        del team
+        gc.collect()
+    graph.replay()
+    assert (out == 2).all()

@@ -95,3 +95,36 @@ def test_compiled_graphs_replay():
     )
     for value in range(4):
         assert (fused(torch.full((3, 64), float(value), device="cuda")) == 3 * (value + 1)).all()
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x, value: opforge.split_k_reduce(x, alpha=value, source=x[0], beta=value / 2),
+        lambda x, value: opforge.split_k_reduce(x, activation="clamp", lower_bound=value, out=torch.empty_like(x[0])),
+        lambda x, value: opforge.cast_transpose(x, scale=value).out.float(),
+    ],
+)
+def test_a_changing_float_does_not_recompile(rand, compiled, call):
+    fused, x = compiled(call), rand(3, 4, 8)
+    for value in (0.5, 0.25):  # As with a size, torch takes the first value for a constant.
+        fused(x, value)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for value in (0.3, -1.7, 0.0):
+            assert torch.equal(fused(x, value), call(x, value))
+
+
+@pytest.mark.gpu
+def test_a_cuda_graph_does_not_keep_an_old_float():
+    torch.compiler.reset()
+    fused = torch.compile(lambda w, alpha: opforge.split_k_reduce(w + 1, alpha=alpha) + 1, mode="reduce-overhead")
+    for alpha in (0.5, 1.5, 2.5, 3.5, 4.5, 5.5):
+        assert (fused(torch.ones(2, 64, device="cuda"), alpha) == 4 * alpha + 1).all()
+
+
+def test_a_team_and_a_bound_launch_break_the_graph_and_run(rand):
+    x = rand(2, 8)
+    launch = opforge.get(PLAIN + "f32_f32_f32").bind(x)
+    with opforge.Team.local(2) as team:
+        broken = torch.compile(lambda x: team.allreduce(x * 2)[0] + launch(), backend="aot_eager")
+        assert torch.equal(broken(x), 2 * x.sum(0) + x.sum(0))

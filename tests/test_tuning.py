@@ -49,8 +49,8 @@ def tune(table, cli):
 
 
 def dispatched(monkeypatch):
-    seen, launcher = [], loader.launcher
-    monkeypatch.setattr(loader, "launcher", lambda *arguments: seen.append(str(arguments[2])) or launcher(*arguments))
+    seen, launcher = [], loader.launchers
+    monkeypatch.setattr(loader, "launchers", lambda *arguments: seen.append(str(arguments[2])) or launcher(*arguments))
     assert (opforge.Manifest().get(F32)(np.ones((3, 2, 8), np.float32)) == 3).all()
     return seen[0]
 

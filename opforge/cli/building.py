@@ -8,7 +8,9 @@ import click
 
 from opforge.cli import options as shared
 from opforge.cli.display import progress
+from opforge.manifest import loader
 from opforge.manifest.cache import cache_folder
+from opforge.manifest.compile_log import compiling_allowed
 from opforge.manifest.compilers import host_compiler, parse_arch
 from opforge.manifest.operation import definition_of
 from opforge.manifest.patterns import split_patterns
@@ -42,9 +44,18 @@ def generate_command(output: Path, only_check: bool, **options: Any) -> None:
 @_options
 @_arch_option
 def build_command(archs: tuple[str, ...], **options: Any) -> None:
-    """Compile kernels into the cache, in parallel."""
-    faults, compiled = _compile(_selections(options, core_only=True), archs)
-    _conclude(faults, f"{compiled}, in {cache_folder()}.")
+    """Compile kernels into the cache, in parallel. --arch=host builds them for the emulator."""
+    selections = _selections(options, core_only=True)
+    named = split_patterns(",".join(archs).lower())
+    for_gpus = tuple(arch for arch in named if arch != "host")
+    with compiling_allowed():
+        if "host" in named:
+            kernels = [kernel for selection in selections for kernel in selection.kernels]
+            loader.host_libraries(kernels)
+            click.echo(f"{len(kernels)} kernels are compiled for the emulator, in {cache_folder()}.")
+        if for_gpus or not named:
+            faults, compiled = _compile(selections, for_gpus)
+            _conclude(faults, f"{compiled}, in {cache_folder()}.")
 
 
 @click.command("check", cls=shared.Command)

@@ -18,6 +18,7 @@ from opforge.manifest import tuning
 from opforge.manifest.tuning import Winner
 from opforge.profiler.results import Row, read_results
 from opforge.profiler.space import NothingToRunError
+from opforge.profiler.sweep import was_killed
 from opforge.profiler.tune import Age, Evidence, age, is_ours_on_a_gpu, pick_winners
 from opforge.runtime.device import why_no_gpu
 
@@ -46,6 +47,8 @@ def tune_command(results: tuple[Path, ...], table: Path | None, **options: Any) 
             with _unwinding_on_termination():
                 run_sweep(options, rows.append)
     finally:
+        # A worker that was killed from outside says nothing against its configuration.
+        rows = [row for row in rows if not was_killed(row)]
         winners = pick_winners(rows)
         if rows:
             _update_table(table, winners, rows)

@@ -132,6 +132,8 @@ def user_activation(name: Any, cuda: Any, reference: Any) -> Activation:
         raise ArgumentError(f"the activation name {name!r} is already taken")
     if not isinstance(cuda, str) or not callable(reference):
         raise ArgumentTypeError(f"activation {name}: cuda must be a string, and reference a function of a NumPy array")
+    if not cuda.strip():
+        raise ArgumentError(f"activation {name}: cuda is empty; pass one expression of x")
     if found := re.search(r"[^\w\s.,()+\-*/<>=!?:&|^~%]|//|/\*|<%|%>|%:", cuda, re.ASCII):
         raise ArgumentError(f"activation {name}: cuda must be one expression of x, and it holds {found[0]!r}")
     try:

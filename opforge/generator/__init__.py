@@ -4,6 +4,7 @@ from opforge.errors import ArgumentError, ArgumentTypeError
 from opforge.generator.contract import Choice, Definition, Entry, Family, Flag, Launch, Plan, Problem, Target
 from opforge.generator.elements import element_type
 from opforge.generator.interval import Interval
+from opforge.generator.operands import Input, Operands, Option, Output, Scalar, Updated
 from opforge.generator.parameters import Field, Parameters
 from opforge.generator.tensor import Tensor, expect_tensor
 from opforge.generator.tiler import TVTiler
@@ -17,14 +18,20 @@ __all__ = [
     "Family",
     "Field",
     "Flag",
+    "Input",
     "Interval",
     "Launch",
+    "Operands",
+    "Option",
+    "Output",
     "Parameters",
     "Plan",
     "Problem",
+    "Scalar",
     "TVTiler",
     "Target",
     "Tensor",
+    "Updated",
     "element_type",
     "expect_tensor",
 ]

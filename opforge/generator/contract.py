@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ import numpy as np
 from opforge.errors import UnsupportedError
 from opforge.generator.elements import ElementType
 from opforge.generator.interval import Tolerance
+from opforge.generator.operands import Input, Operands, Output, TeamOperand, Updated
 from opforge.generator.parameters import Parameters
 from opforge.generator.tensor import Tensor
 from opforge.generator.tiler import TVTiler
@@ -29,7 +31,7 @@ class Target:
 
     def keeps_in_l2(self, written_bytes: int) -> bool:
         """Whether streaming loads let this much output stay in L2. They gain up to 10% if so, and lose 5% if not."""
-        return written_bytes < self.l2_bytes / 4
+        return 4 * written_bytes < self.l2_bytes
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,14 @@ class Problem:
 
     tensors: Mapping[str, Tensor]
     """Each array that the kernels touch, by keyword. Outputs that the caller left out are allocated from this."""
+
+
+@dataclass(frozen=True)
+class DeclaredProblem(Problem):
+    """For a family whose declaration makes all its checks."""
+
+    values: Mapping[str, Any]
+    """The scalars and options, by keyword."""
 
 
 @dataclass(frozen=True)
@@ -110,14 +120,6 @@ class Definition(ABC):
     """The types that the template uses; their headers are included."""
     configurations: Sequence[Any]
     """Hashable objects; `str()` of each is its lasting name."""
-    outputs: Sequence[str] = ("out",)
-    """The keywords of the arrays that are written and returned."""
-    updated: Sequence[str] = ()
-    """The keywords of the arrays that are read, then written. One that is an output too counts as 0 if left out."""
-    in_place: Sequence[tuple[str, str]] = ()
-    """(input, output) pairs that may be one and the same array."""
-    per_rank: Sequence[str] = ()
-    """For an operation that takes a `team`: the inputs that have a first axis of ranks when that team is local."""
     core: bool = True
     """Whether commands take this operation when they are given no --kernels."""
     sampled: bool = True
@@ -136,8 +138,25 @@ class Definition(ABC):
     def tilers(self, configuration: Any) -> Mapping[str, TVTiler]:
         """The thread-value layouts that the template indexes with."""
 
-    problem: Callable[..., Problem]
-    """A method with the operation's own signature. It gets a Tensor for each array, and raises on a wrong call."""
+    @cached_property
+    def operands(self) -> Operands | None:
+        """Its arguments. A family that declares none overrides `problem`, and any of the four lists that follow."""
+        return None
+
+    def problem(self, *args: Any, **keywords: Any) -> Any:
+        """The checked call, from its arguments with a Tensor for each array."""
+        if self.operands is None:
+            raise NotImplementedError(f"{self.name} declares no operands, and has no problem() of its own")
+        given = dict(zip(self.operands.signature.parameters, args, strict=False)) | keywords
+        return self.make_problem(**self.operands.check(given))
+
+    def make_problem(self, **operands: Any) -> Problem:
+        """Makes the checks that the declaration cannot, and gives what the plan needs.
+
+        Sizes and scalars may be recorded numbers (see recording.py) here, and in `refusal`, `choose` and `plan`.
+        """
+        tensors = {name: value for name, value in operands.items() if isinstance(value, Tensor)}
+        return DeclaredProblem(tensors, {name: value for name, value in operands.items() if name not in tensors})
 
     def refusal(self, configuration: Any, problem: Any) -> str | None:
         """Why this configuration cannot run this problem, if it cannot."""
@@ -184,6 +203,28 @@ class Definition(ABC):
     def condition(self, name: str, values: np.ndarray, problem: Any) -> None:  # noqa: B027
         """Adjusts an input's random values in place, where they would make a poor test."""
 
+    @cached_property
+    def outputs(self) -> Sequence[str]:
+        """The keywords of the arrays that are written and returned."""
+        operands = declared_operands(self)
+        return ("out",) if operands is None else tuple(operands.outputs)
+
+    @cached_property
+    def updated(self) -> Sequence[str]:
+        """The keywords of the arrays that are read, then written."""
+        return tuple(each.name for each in declared_operands(self) or () if isinstance(each, Updated | TeamOperand))
+
+    @cached_property
+    def in_place(self) -> Sequence[tuple[str, str]]:
+        """(input, output) pairs that may be one and the same array."""
+        outputs = [each for each in declared_operands(self) or () if isinstance(each, Output)]
+        return tuple((output.may_be, output.name) for output in outputs if output.may_be)
+
+    @cached_property
+    def per_rank(self) -> Sequence[str]:
+        """The inputs that have a first axis of ranks when the call's team is local."""
+        return tuple(each.name for each in declared_operands(self) or () if isinstance(each, Input) and each.per_rank)
+
     def writes(self, name: str) -> bool:
         return name in self.outputs or name in self.updated
 
@@ -193,6 +234,11 @@ class Definition(ABC):
     def peer(self, provider: str) -> "Definition | Callable[..., None]":
         """Another library's version: a Definition of its kernel, or a function of a call's keywords."""
         raise UnsupportedError(f"{provider} has no counterpart of {self.name}")
+
+
+def declared_operands(definition: Definition) -> Operands | None:
+    """A family from before the declaration may use the name for something else."""
+    return definition.operands if isinstance(definition.operands, Operands) else None
 
 
 @dataclass(frozen=True)
@@ -206,5 +252,7 @@ class Family:
 
 def size_class(extent: int) -> str:
     """The least of 1, 2, 3, 4, 6, 8, 12, 16, ... that is at least `extent`."""
-    power = 1 << max(extent - 1, 0).bit_length()
+    power = 1
+    while power < extent:
+        power *= 2
     return str(power * 3 // 4 if extent <= power * 3 // 4 else power)

@@ -48,6 +48,7 @@ class Parameters:
             self.offsets[field.name] = _round_up(end, field.dtype.itemsize)
             end = self.offsets[field.name] + field.dtype.itemsize * (field.length or 1)
         self.size = _round_up(end, max(field.dtype.itemsize for field in self.fields))
+        self.packed_size = _round_up(self.size, 8)
 
     def declaration(self) -> str:
         members = [f"  static constexpr bool {name} = {str(value).lower()};\n" for name, value in self.traits.items()]
@@ -59,7 +60,7 @@ class Parameters:
 
     def pack(self, arguments: Mapping[str, Any]) -> tuple[bytearray, list[tuple[int, str]]]:
         """The struct's bytes with null pointers, and the offset at which each named tensor's address belongs."""
-        packed = bytearray(_round_up(self.size, 8))
+        packed = bytearray(self.packed_size)
         pointers = []
         for field in self.fields:
             argument, offset = arguments[field.name], self.offsets[field.name]

@@ -23,6 +23,8 @@ class Kernel:
     symbol: str
     include_folders: tuple[str, ...] = ()
     lets_compiler_fuse: bool = False
+    operation: str = ""
+    configuration: str = ""
 
     @property
     def selection(self) -> str:
@@ -58,9 +60,9 @@ def source_hash(definition: Definition, configuration: Any) -> str:
 
 def kernel(definition: Definition, configuration: Any, entry: Entry) -> Kernel:
     symbol = f"{stem(definition, configuration)}_{entry.name}"
-    return Kernel(
-        render(definition, configuration), symbol, tuple(definition.include_folders), definition.lets_compiler_fuse
-    )
+    source = render(definition, configuration)
+    folders = tuple(definition.include_folders)
+    return Kernel(source, symbol, folders, definition.lets_compiler_fuse, definition.name, str(configuration))
 
 
 def expression_probe(expression: str) -> Kernel:

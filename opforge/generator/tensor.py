@@ -62,14 +62,18 @@ def expect_tensor(name: str, value: object, *elements: ElementType, shape: tuple
     if value.element not in elements:
         expected = " or ".join(dict.fromkeys(element.name for element in elements))
         raise ArgumentTypeError(f"{name} holds {value.element}; this operation takes {expected}")
-    if shape is not None and value.shape != shape:
-        raise ArgumentError(f"{name} has shape {value.shape}; it must be {shape}")
-    return value
+    return value if shape is None else expect_shape(name, value, shape)
 
 
-def expect_output(name: str, value: object, element: ElementType, shape: tuple[int, ...]) -> Tensor:
-    """The same for an output, which is dense if the caller left it out."""
-    return Tensor.dense(element, shape) if value is None else expect_tensor(name, value, element, shape=shape)
+def expect_shape(name: str, tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
+    if tensor.shape != shape:
+        raise ArgumentError(f"{name} has shape {tensor.shape}; it must be {shape}")
+    return tensor
+
+
+def expect_output(name: str, given: Tensor | None, element: ElementType, shape: tuple[int, ...]) -> Tensor:
+    """A dense one, if the caller left it out."""
+    return Tensor.dense(element, shape) if given is None else expect_shape(name, given, shape)
 
 
 class Mode(NamedTuple):
@@ -77,6 +81,11 @@ class Mode(NamedTuple):
 
     extent: int
     strides: dict[str, int]
+
+
+def nearness(stride: int) -> tuple[bool, int]:
+    """Sorts strides from the shortest, with 0, which does not move through memory, last."""
+    return bool(stride == 0), abs(stride)
 
 
 def coalesce(shape: Sequence[int], strides: Mapping[str, Sequence[int]], *, keep_order: bool = False) -> list[Mode]:
@@ -89,7 +98,7 @@ def coalesce(shape: Sequence[int], strides: Mapping[str, Sequence[int]], *, keep
     if keep_order:
         modes.reverse()
     else:
-        modes.sort(key=lambda mode: [abs(stride) or float("inf") for stride in mode.strides.values()])
+        modes.sort(key=lambda mode: [nearness(stride) for stride in mode.strides.values()])
     merged: list[Mode] = []
     for mode in modes:
         if merged and all(mode.strides[name] == merged[-1].extent * merged[-1].strides[name] for name in strides):

@@ -28,21 +28,35 @@ def cache_folder() -> Path:
 
 
 def cached(key: str, build: Callable[[], bytes]) -> bytes:
-    folder, name = cache_folder(), hashlib.sha256(key.encode()).digest()
+    content = look_up(key)
+    if content is None:
+        content = build()
+        store(key, content)
+    return content
+
+
+def look_up(key: str) -> bytes | None:
     with suppress(OSError):
-        entry = _open(folder).get(name, b"")
+        entry = _open(cache_folder()).get(_digest(key.encode()), b"")
         # The store hands back a truncated file as a hit.
-        if entry[:32] == hashlib.sha256(entry[32:]).digest():
+        if entry[:32] == _digest(entry[32:]):
             return entry[32:]
-    content = build()
+    return None
+
+
+def store(key: str, content: bytes) -> None:
+    folder = cache_folder()
     try:
-        _open(folder)[name] = hashlib.sha256(content).digest() + content
+        _open(folder)[_digest(key.encode())] = _digest(content) + content
     except OSError as error:
         with _warning_lock:
             if folder not in _warned_folders:
                 _warned_folders.add(folder)
                 warnings.warn(f"opforge cannot cache in {folder} ({error}); kernels stay in memory", stacklevel=1)
-    return content
+
+
+def _digest(content: bytes) -> bytes:
+    return hashlib.sha256(content).digest()
 
 
 def cached_file(key: str, suffix: str, build: Callable[[Path], None]) -> Path | None:

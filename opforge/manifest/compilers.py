@@ -1,5 +1,6 @@
 """Source to binary: NVRTC for a GPU, the system's C++ compiler for the emulator."""
 
+import hashlib
 import os
 import re
 import shlex
@@ -11,7 +12,8 @@ from dataclasses import dataclass
 from opforge.errors import ArgumentError, CompileError, MissingToolError
 from opforge.generator.render import Kernel
 from opforge.manifest import nvrtc
-from opforge.manifest.cache import cached
+from opforge.manifest.cache import cached, look_up, store
+from opforge.manifest.compile_log import compiling
 from opforge.manifest.cxx import Cxx
 
 
@@ -48,9 +50,10 @@ def compile_for_gpu(kernel: Kernel, arch: int) -> Cubin:
             "--ptxas-options=-v",
             "--no-cache",  # A hit in the driver's own cache would leave the ptxas report out.
         ]
-        cubin, log = nvrtc.compile_cubin(source, options)
-        if cubin is None:
-            raise CompileError(f"{kernel.symbol} does not compile for sm_{arch}", _errors(log))
+        with compiling([kernel], f"sm_{arch}"):
+            cubin, log = nvrtc.compile_cubin(source, options)
+            if cubin is None:
+                raise CompileError(f"{kernel.symbol} does not compile for sm_{arch}", _errors(log))
         return log.encode() + b"\0" + cubin
 
     source = f"{kernel.selection}#line 1\n{kernel.source}"
@@ -69,7 +72,7 @@ def host_compiler() -> list[str]:
 
 
 def compile_for_host(kernels: Sequence[Kernel]) -> bytes:
-    """One library for them all."""
+    """One library for them all, which `cached_for_host` then finds by any one of them."""
     source = "".join(
         [
             *(kernel.selection for kernel in kernels),
@@ -77,10 +80,31 @@ def compile_for_host(kernels: Sequence[Kernel]) -> bytes:
             *(f"OPFORGE_EXPORT({kernel.symbol})\n" for kernel in kernels),
         ]
     )
+    cxx = _cxx()
     try:
-        return Cxx(tuple(host_compiler()), nvrtc.headers()).library(source)
+        with compiling(kernels, "host"):
+            library = cxx.library(source)
     except subprocess.CalledProcessError as error:
         raise CompileError(f"{kernels[0].symbol} does not compile for the emulator", _errors(error.stderr)) from None
+    library_key = f"library {hashlib.sha256(library).hexdigest()}"
+    store(library_key, library)
+    for kernel in kernels:
+        store(_host_key(cxx, kernel), library_key.encode())
+    return library
+
+
+def cached_for_host(kernel: Kernel) -> bytes | None:
+    """A library that holds this kernel, and perhaps others."""
+    library_key = look_up(_host_key(_cxx(), kernel))
+    return None if library_key is None else look_up(library_key.decode())
+
+
+def _cxx() -> Cxx:
+    return Cxx(tuple(host_compiler()), nvrtc.headers())
+
+
+def _host_key(cxx: Cxx, kernel: Kernel) -> str:
+    return f"kernel {cxx.key()} {kernel.symbol}\n{kernel.source}"
 
 
 def parse_arch(text: str) -> int:

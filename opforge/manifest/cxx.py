@@ -48,9 +48,6 @@ class Cxx:
     cuda_headers: Path
 
     def library(self, source: str) -> bytes:
-        return cached(f"library {self._key()}\n{source}", lambda: self._build_library(source))
-
-    def _build_library(self, source: str) -> bytes:
         precompiled = self._precompiled_header()
         if precompiled is None:
             return self._link(source, _HEADER)
@@ -69,7 +66,7 @@ class Cxx:
             self._run(*_kernel_flags(self.command), "-x", "c++-header", _HEADER, "-o", output)
 
         try:
-            return cached_file(self._key(), ".gch", build)
+            return cached_file(self.key(), ".gch", build)
         except subprocess.CalledProcessError:  # Such as on a full disk.
             return None
 
@@ -85,7 +82,7 @@ class Cxx:
             return output.read_bytes()
 
     def _runtime(self) -> bytes:
-        return cached(f"runtime {self._key()}", self._build_runtime)
+        return cached(f"runtime {self.key()}", self._build_runtime)
 
     def _build_runtime(self) -> bytes:
         with tempfile.TemporaryDirectory(prefix="opforge-") as folder:
@@ -97,7 +94,7 @@ class Cxx:
         command = [*self.command, *_FLAGS, f"-I{self.cuda_headers}", *arguments]
         subprocess.run(command, capture_output=True, text=True, errors="replace", check=True)
 
-    def _key(self) -> str:
+    def key(self) -> str:
         """All that a build depends on, but for the kernels."""
         shared_source = [verbatim(f"host/{name}") for name in ("emulator.h", "runtime.h", "runtime.cpp")]
         system = platform.machine(), platform.libc_ver(), _cuda_version(self.cuda_headers)

@@ -3,7 +3,7 @@
 import math
 import os
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from typing import Any
@@ -11,9 +11,11 @@ from typing import Any
 from opforge.errors import ArgumentError
 from opforge.generator import Definition, Plan, Target, render
 from opforge.generator.render import Kernel
-from opforge.manifest.compilers import compile_for_gpu, compile_for_host
-from opforge.runtime.device import Device, Launcher, Operand
+from opforge.manifest.compilers import cached_for_host, compile_for_gpu, compile_for_host
+from opforge.runtime.device import Device, Launcher
 from opforge.runtime.locks import freed_on_fork
+
+_Binaries = list[tuple[bytes, list[Kernel]]]
 
 _loaded: dict[tuple[Device, Kernel], Any] = {}
 _loading = freed_on_fork(threading.Lock())
@@ -30,22 +32,36 @@ def load(device: Device, kernels: Iterable[Kernel]) -> None:
     missing = [kernel for kernel in dict.fromkeys(kernels) if (device, kernel) not in _loaded]
     if not missing:
         return
-
-    def build(group: list[Kernel]) -> bytes:
-        with _compiler_slots(os.getpid()):
-            return compile_for_host(group) if device.is_host else compile_for_gpu(group[0], device.target.arch).code
-
-    groups = _even_groups(missing, _MOST_KERNELS_IN_A_LIBRARY if device.is_host else 1)
-    if len(groups) == 1:  # A pool takes no work once the main thread has ended.
-        binaries = [build(groups[0])]
-    else:
-        with ThreadPoolExecutor(core_count()) as pool:
-            binaries = list(pool.map(build, groups))
+    binaries = host_libraries(missing) if device.is_host else _cubins(missing, device.target.arch)
     with _loading:
-        for binary, held in zip(binaries, groups, strict=True):
+        for binary, held in binaries:
             if any((device, kernel) not in _loaded for kernel in held):
                 functions = device.load(binary, [kernel.symbol for kernel in held])
                 _loaded.update({(device, kernel): function for kernel, function in zip(held, functions, strict=True)})
+
+
+def host_libraries(kernels: Sequence[Kernel]) -> _Binaries:
+    found: dict[bytes | None, list[Kernel]] = {}
+    for kernel in kernels:
+        found.setdefault(cached_for_host(kernel), []).append(kernel)
+    cached = [(library, held) for library, held in found.items() if library]
+    groups = _even_groups(found[None], _MOST_KERNELS_IN_A_LIBRARY) if None in found else []
+    return cached + _built(compile_for_host, groups)
+
+
+def _cubins(kernels: Sequence[Kernel], arch: int) -> _Binaries:
+    return _built(lambda group: compile_for_gpu(group[0], arch).code, [[kernel] for kernel in kernels])
+
+
+def _built(compile_group: Callable[[list[Kernel]], bytes], groups: list[list[Kernel]]) -> _Binaries:
+    def build(group: list[Kernel]) -> tuple[bytes, list[Kernel]]:
+        with _compiler_slots(os.getpid()):
+            return compile_group(group), group
+
+    if len(groups) <= 1:  # A pool takes no work once the main thread has ended.
+        return list(map(build, groups))
+    with ThreadPoolExecutor(core_count()) as pool:
+        return list(pool.map(build, groups))
 
 
 @cache
@@ -70,25 +86,11 @@ def uses_pdl(target: Target, pdl: bool | None) -> bool:
     return target.arch >= 90 if pdl is None else pdl
 
 
-def launcher(
-    device: Device,
-    definition: Definition,
-    configuration: Any,
-    plan: Plan,
-    operands: Sequence[Operand],
-    pdl: bool | None,
-) -> Launcher:
-    """One function that runs the whole plan."""
-    pdl = uses_pdl(device.target, pdl)
+def launchers(device: Device, definition: Definition, configuration: Any, plan: Plan, pdl: bool) -> list[Launcher]:
+    """One for each of the plan's launches."""
     kernels = plan_kernels(definition, configuration, plan)
     load(device, kernels)
-    steps = [
-        device.launcher(_loaded[device, kernel], launch, operands, pdl and launch.entry.waits)
+    return [
+        device.launcher(_loaded[device, kernel], launch, pdl and launch.entry.waits)
         for kernel, launch in zip(kernels, plan.launches, strict=True)
     ]
-
-    def run(addresses: Sequence[int], stream: int) -> None:
-        for step in steps:
-            step(addresses, stream)
-
-    return steps[0] if len(steps) == 1 else run

@@ -8,6 +8,7 @@ from opforge.families import BUILT_IN
 from opforge.generator import Family
 from opforge.manifest.operation import Operation
 from opforge.manifest.patterns import matches, split_patterns
+from opforge.runtime.locks import freed_on_fork
 
 
 class Manifest:
@@ -16,7 +17,7 @@ class Manifest:
     def __init__(self) -> None:
         self._families: dict[str, Family] = {family.kind: family for family in BUILT_IN}
         self._operations: dict[str, Operation] = {}
-        self._lock = threading.RLock()
+        self._lock = freed_on_fork(threading.RLock())
         # Listed now, since torch.compile can trace a look-up but not the listing.
         self._refresh()
 

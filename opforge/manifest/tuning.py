@@ -4,9 +4,10 @@ import fcntl
 import json
 import os
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import lru_cache
 from pathlib import Path
+from time import monotonic
 from typing import Any, NamedTuple
 
 from opforge.errors import ArgumentError
@@ -16,6 +17,7 @@ from opforge.manifest.files import replace_file
 from opforge.manifest.records import read_record
 
 FORMAT, VERSION = "opforge-tuning", 1
+SECONDS_BETWEEN_LOOKS = 0.005
 
 
 class Winner(NamedTuple):
@@ -131,12 +133,35 @@ def _entries(definition: Definition, target: Target) -> dict[str, Winner]:
     return _table_in_use(table_path()).get((target.name, definition.name), {})
 
 
-def _table_in_use(path: Path) -> _ByOperation:
+def table_stamp() -> Hashable:
+    """Changes whenever the table that calls go by does."""
+    return os.environ.get("OPFORGE_TUNING"), _file_stamp(table_path())
+
+
+_recent_stamp: Hashable = None
+_recent_until = 0.0
+
+
+def recent_table_stamp() -> Hashable:
+    """The same, at most a few milliseconds old: asking the file system takes as long as a launch."""
+    global _recent_stamp, _recent_until
+    if monotonic() > _recent_until:
+        _recent_stamp = hash(table_stamp())
+        _recent_until = monotonic() + SECONDS_BETWEEN_LOOKS
+    return _recent_stamp
+
+
+def _file_stamp(path: Path) -> Hashable:
     try:
         status = path.stat()
     except OSError:
-        return _read_once(path, None) if os.environ.get("OPFORGE_TUNING") else {}
-    return _read_once(path, (status.st_ino, status.st_mtime_ns, status.st_size))
+        return None
+    return status.st_ino, status.st_mtime_ns, status.st_size
+
+
+def _table_in_use(path: Path) -> _ByOperation:
+    stamp = _file_stamp(path)
+    return _read_once(path, stamp) if stamp or os.environ.get("OPFORGE_TUNING") else {}
 
 
 @lru_cache(maxsize=4)

@@ -9,9 +9,9 @@ from typing import Any
 
 from opforge.errors import MissingToolError, UnsupportedError
 from opforge.generator import Definition, Tensor
-from opforge.manifest import loader
+from opforge.manifest.operation import operation_of
 from opforge.profiler.workspace import Workspace
-from opforge.runtime.device import Operand, view
+from opforge.runtime.device import view
 
 _MODULES = {
     "opforge": "opforge",
@@ -27,17 +27,15 @@ Runner = Callable[[Iterable[int], int], None]
 
 
 def kernel_runner(workspace: Workspace, definition: Definition, configuration: Any, pdl: bool | None) -> Runner:
+    """Calls the operation as a user would, with the same checks, plans and caches."""
     if reason := definition.refusal(configuration, workspace.problem):
         raise UnsupportedError(reason)
-    device = workspace.device
-    plan = definition.plan(configuration, workspace.problem, device.target)
-    scratch = [device.allocate(plan.scratch_bytes)] if plan.scratch_bytes else []
-    operands = workspace.operands + [Operand("scratch", Tensor.dense("s8", (plan.scratch_bytes,)), True)] * len(scratch)
-    launch = loader.launcher(device, definition, configuration, plan, operands, pdl)
+    operation = operation_of(definition)
+    options = {"config": str(configuration), "pdl": pdl}
 
     def run(copies: Iterable[int], stream: int) -> None:
         for copy in copies:
-            launch(workspace.addresses[copy] + [buffer.address for buffer in scratch], stream)
+            operation(**workspace.arguments[copy], **options, stream=stream)
 
     return run
 

@@ -266,8 +266,11 @@ class Sweep:
                         announce(worker.pending[0])
 
     def _refuse_too_large(self) -> None:
-        room = min(Emulator().free_bytes() // 2, *(worker.free_bytes for worker in self.workers))
+        on_host = Emulator().free_bytes()
+        on_device = min(worker.free_bytes for worker in self.workers)
         for job in self.jobs:
-            needed = 0 if why_invalid(job) else sum(traffic(definition_of(job.operation), _problem(job)))
-            if needed > room:
-                raise TooLargeError(f"{job} needs {needed / 1e9:,.1f} GB; there is memory for {room / 1e9:,.1f} GB")
+            read, written = (0, 0) if why_invalid(job) else traffic(definition_of(job.operation), _problem(job))
+            # The host holds the inputs twice; and for each output the result, its copy, the reference and two bounds.
+            for needed, room in ((2 * read + 5 * written, on_host), (read + written, on_device)):
+                if needed > room:
+                    raise TooLargeError(f"{job} needs {needed / 1e9:,.1f} GB; there is memory for {room / 1e9:,.1f} GB")

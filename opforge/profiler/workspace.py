@@ -1,7 +1,7 @@
 """One problem's arrays on a device: guarded, and in as many copies as cold timing rotates through."""
 
 from collections.abc import Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,9 @@ from opforge.generator.interval import Tolerance
 from opforge.generator.team import TeamMemory
 from opforge.profiler.inputs import Distribution
 from opforge.runtime.device import Device, Operand, view
-from opforge.runtime.peers import Peers
+from opforge.runtime.libraries.for_raw import RawArray
+from opforge.runtime.peers import Peers, Seat
+from opforge.teams import Team
 
 TEAM_TIMEOUT = 60.0
 GUARD_BYTES = 256
@@ -59,6 +61,25 @@ class Slots:
         return elements, bool((outside == POISON).all())
 
 
+class _Memory:
+    """Hands out a workspace's slots as arrays."""
+
+    def __init__(self, device: Device, slots: Mapping[str, Slots]) -> None:
+        self.device = device
+        self.slots = slots
+        self.others: dict[tuple[str, Tensor], Slots] = {}
+        """Scratch, and inputs that the problem ignores. They last, so that a graph can replay the call."""
+
+    def array(self, copy: int, name: str, tensor: Tensor) -> RawArray:
+        if name in self.slots:
+            address = self.slots[name].address(copy)
+        else:
+            if (name, tensor) not in self.others:
+                self.others[name, tensor] = Slots(self.device, tensor, 1)
+            address = self.others[name, tensor].address(0)
+        return RawArray(tensor, address, self.device.ordinal, partial(self.array, copy), home=self.device)
+
+
 class Workspace:
     def __init__(
         self,
@@ -97,12 +118,13 @@ class Workspace:
         self.definition.condition(name, span, self.problem)
 
     @cached_property
-    def addresses(self) -> list[list[int]]:
+    def arguments(self) -> list[dict[str, Any]]:
+        """For each copy, the call's keywords. An output that the call leaves out is "allocated" in its slot."""
+        memory = _Memory(self.device, self.slots)
+        teams = {name: Team._of(Seat(peers, peers.layout)) for name, peers in self.teams.items()}
+        tensors = {name: value for name, value in self.call.items() if isinstance(value, Tensor) and name not in teams}
         return [
-            [
-                self.teams[name].address if name in self.teams else self.slots[name].address(copy)
-                for name, *_ in self.operands
-            ]
+            {**self.call, **teams, **{name: memory.array(copy, name, tensor) for name, tensor in tensors.items()}}
             for copy in range(self.copies)
         ]
 

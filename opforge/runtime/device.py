@@ -1,8 +1,10 @@
 """What the GPU and the host emulator both offer."""
 
 import os
+import struct
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple
@@ -19,8 +21,14 @@ class Operand(NamedTuple):
     written: bool
 
 
-Launcher = Callable[[Sequence[int], int], None]
-"""Runs one prepared launch, given each operand's address and a stream."""
+GEOMETRY = struct.Struct("<7I4xQ")
+"""A launch's grid, block, shared bytes and stream, as the driver's CUlaunchConfig begins."""
+
+Launcher = Callable[..., None]
+"""Takes the kernel's packed arguments and then its GEOMETRY, in one string of bytes.
+
+The emulator's takes the operands and their addresses too, which it checks each access against.
+"""
 
 
 @dataclass(eq=False)
@@ -41,7 +49,8 @@ class Device(ABC):
         """The functions of these names in a compiled file."""
 
     @abstractmethod
-    def launcher(self, function: Any, launch: Launch, operands: Sequence[Operand], pdl: bool) -> Launcher: ...
+    def launcher(self, function: Any, launch: Launch, pdl: bool) -> Launcher:
+        """For launches of this entry, whatever their geometry and arguments."""
 
     @abstractmethod
     def free_bytes(self) -> int: ...
@@ -53,6 +62,12 @@ class Device(ABC):
     def allocate_on_host(self, nbytes: int) -> Buffer:
         """Host memory that kernels can write, at the same address."""
         return self.allocate(nbytes)
+
+    @contextmanager
+    def scratch(self, nbytes: int, stream: int) -> Iterator[int]:
+        """The address of memory for the work that is put on `stream` inside the block."""
+        buffer = self.allocate(nbytes)
+        yield buffer.address
 
     @abstractmethod
     def copy(self, to: int, source: int, nbytes: int) -> None:
@@ -102,10 +117,11 @@ def host_is_forced() -> bool:
 
 @cache
 def why_no_gpu() -> str | None:
-    from opforge.runtime.gpu import device_count
+    from opforge.runtime.gpu import current_ordinal, device_count, require_usable
 
     try:
         device_count()
+        require_usable(current_ordinal())
     except MissingToolError as error:
         return str(error)
     return None

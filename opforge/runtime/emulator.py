@@ -15,7 +15,7 @@ import numpy as np
 
 from opforge.errors import DeviceError, TooLargeError
 from opforge.generator import Launch, Target
-from opforge.runtime.device import Buffer, Device, Launcher, Operand, view
+from opforge.runtime.device import GEOMETRY, Buffer, Device, Launcher, Operand, view
 from opforge.runtime.locks import freed_on_fork
 
 # A launch runs twice and restores its outputs in between, which must not undo another's update of an amax.
@@ -56,43 +56,43 @@ class Emulator(Device):
         library = _Library(binary)
         return [partial(library.call, symbol) for symbol in symbols]
 
-    def launcher(self, function: Any, launch: Launch, operands: Sequence[Operand], pdl: bool) -> Launcher:
-        unpatched, pointers = launch.entry.parameters.pack(launch.arguments)
-        position = {operand.name: index for index, operand in enumerate(operands)}
-        bounds = [(*operand.tensor.span, operand.written) for operand in operands]
+    def launcher(self, function: Any, launch: Launch, pdl: bool) -> Launcher:
+        entry = launch.entry
 
-        def run_once(addresses: Sequence[int], backwards: bool, only_x: int = -1) -> None:
-            packed = np.array(unpatched, np.uint8)
-            for offset, name in pointers:
-                struct.pack_into("Q", packed.data, offset, addresses[position[name]])
-            spans = np.array([(a + low, a + high, w) for a, (low, high, w) in zip(addresses, bounds, strict=True)])
-            settings = *launch.dimensions, launch.shared_bytes, launch.entry.waits, backwards, only_x
-            function(struct.pack("13q", packed.ctypes.data, spans.ctypes.data, len(spans), *settings))
+        def run(packed: bytes, operands: Sequence[Operand], addresses: Sequence[int]) -> None:
+            *geometry, _ = GEOMETRY.unpack(packed[-GEOMETRY.size :])
+            ranks = geometry[0]
+            placed = list(zip(operands, addresses, strict=True))
+            spans = np.array([(a + o.tensor.span[0], a + o.tensor.span[1], o.written) for o, a in placed])
+            parameters = np.frombuffer(packed, np.uint8)
+            request = parameters.ctypes.data, spans.ctypes.data, len(spans), *geometry, entry.waits
 
-        def run_ranks(addresses: Sequence[int], stream: int) -> None:
-            """Once, since a team's epochs cannot be taken back; every other rank runs its threads backwards."""
-            with ThreadPoolExecutor(launch.grid[0]) as pool:
-                list(pool.map(lambda x: run_once(addresses, bool(x % 2), x), range(launch.grid[0])))
+            def run_once(backwards: bool, only_x: int = -1) -> None:
+                function(struct.pack("13q", *request, backwards, only_x))
 
-        def run(addresses: Sequence[int], stream: int) -> None:
+            if entry.ranks_along_x:
+                # Once, since a team's epochs cannot be taken back; every other rank runs its threads backwards.
+                with ThreadPoolExecutor(ranks) as pool:
+                    list(pool.map(lambda rank: run_once(bool(rank % 2), rank), range(ranks)))
+                return
             written = [
                 view(operand.tensor, address).view(f"V{operand.tensor.element.size}")
-                for operand, address in zip(operands, addresses, strict=True)
+                for operand, address in placed
                 if operand.written
             ]
             with _ONE_AT_A_TIME:
                 before = [array.copy() for array in written]
-                run_once(addresses, backwards=True)
+                run_once(backwards=True)
                 other_order = [array.tobytes() for array in written]
                 for array, saved in zip(written, before, strict=True):
                     array[...] = saved
-                run_once(addresses, backwards=False)
+                run_once(backwards=False)
                 if other_order != [array.tobytes() for array in written]:
                     raise DeviceError(
                         "the emulator caught a fault: the result depends on thread order; is a barrier missing?"
                     )
 
-        return run_ranks if launch.entry.ranks_along_x else run
+        return run
 
     def free_bytes(self) -> int:
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")

@@ -6,14 +6,17 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 from cuda.bindings import driver
 
 from opforge.errors import ArgumentError, DeviceError, MissingToolError, TooLargeError, UnsupportedError
 from opforge.generator import Launch, Target
-from opforge.runtime.device import Buffer, Device, Launcher, Operand
+from opforge.runtime.device import GEOMETRY, Buffer, Device, Launcher
+
+_CONFIG_BYTES = GEOMETRY.size + 16  # Then come the attributes' address and count.
+_OLDEST_ARCH = 75
 
 
 def checked(returned: tuple[Any, ...]) -> Any:
@@ -36,6 +39,27 @@ def device_count() -> int:
     return int(checked(driver.cuDeviceGetCount()))
 
 
+def require_usable(ordinal: int) -> None:
+    if not 0 <= ordinal < device_count():
+        raise ArgumentError(f"there is no GPU {ordinal}; this machine has {device_count()}")
+    if (arch := _arch(ordinal)) < _OLDEST_ARCH:
+        raise MissingToolError(f"GPU {ordinal} is sm_{arch}, and opforge needs sm_{_OLDEST_ARCH} or later")
+
+
+def _arch(ordinal: int) -> int:
+    return 10 * _attribute(ordinal, "COMPUTE_CAPABILITY_MAJOR") + _attribute(ordinal, "COMPUTE_CAPABILITY_MINOR")
+
+
+def _attribute(ordinal: int, name: str) -> int:
+    attribute = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+    return int(checked(driver.cuDeviceGetAttribute(attribute, checked(driver.cuDeviceGet(ordinal)))))
+
+
+def ignore_captures_in_this_thread() -> None:
+    """Or its waits would break a graph capture in any other."""
+    driver.cuThreadExchangeStreamCaptureMode(driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+
+
 def current_ordinal() -> int:
     """The GPU of this thread's context, or the first."""
     status, device = driver.cuCtxGetDevice()
@@ -46,14 +70,13 @@ class Gpu(Device):
     is_host = False
 
     def __init__(self, ordinal: int) -> None:
-        if not 0 <= ordinal < device_count():
-            raise ArgumentError(f"there is no GPU {ordinal}; this machine has {device_count()}")
-        self.ordinal = ordinal
+        require_usable(ordinal)
+        self.ordinal: int = ordinal
         self.handle = checked(driver.cuDeviceGet(ordinal))
         self.context = checked(driver.cuDevicePrimaryCtxRetain(self.handle))
         self.target = Target(
             name=checked(driver.cuDeviceGetName(256, self.handle)).split(b"\0")[0].decode(),
-            arch=10 * self.attribute("COMPUTE_CAPABILITY_MAJOR") + self.attribute("COMPUTE_CAPABILITY_MINOR"),
+            arch=_arch(ordinal),
             multiprocessors=self.attribute("MULTIPROCESSOR_COUNT"),
             l2_bytes=self.attribute("L2_CACHE_SIZE"),
             most_blocks=self.attribute("MAX_BLOCKS_PER_MULTIPROCESSOR"),
@@ -62,12 +85,11 @@ class Gpu(Device):
 
     @cached_property
     def peak_bytes_per_second(self) -> float:
-        """Two transfers per memory clock, over the whole bus."""
+        """Two transfers per memory clock, over the whole bus; 0 where the driver does not know that clock."""
         return 2 * 1e3 * self.attribute("MEMORY_CLOCK_RATE") * self.attribute("GLOBAL_MEMORY_BUS_WIDTH") / 8
 
     def attribute(self, name: str) -> int:
-        attribute = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
-        return int(checked(driver.cuDeviceGetAttribute(attribute, self.handle)))
+        return _attribute(self.ordinal, name)
 
     def has_native_atomics_with(self, ordinal: int) -> bool:
         attribute = driver.CUdevice_P2PAttribute.CU_DEVICE_P2P_ATTRIBUTE_NATIVE_ATOMIC_SUPPORTED
@@ -87,35 +109,39 @@ class Gpu(Device):
             module = checked(driver.cuModuleLoadData(binary))
             return [checked(driver.cuModuleGetFunction(module, symbol.encode())) for symbol in symbols]
 
-    def launcher(self, function: Any, launch: Launch, operands: Sequence[Operand], pdl: bool) -> Launcher:
+    def launcher(self, function: Any, launch: Launch, pdl: bool) -> Launcher:
         if launch.needs_resident:
             self._require_residency(function, launch)
-        packed, pointers = launch.entry.parameters.pack(launch.arguments)
-        position = {operand.name: index for index, operand in enumerate(operands)}
-        patches = [(offset // 8, position[name]) for offset, name in pointers]
-        words = memoryview(packed).cast("Q")
-        table = ctypes.c_void_p(ctypes.addressof(ctypes.c_char.from_buffer(packed)))
-        table_address = ctypes.addressof(table)
-        config = _launch_config(launch, pdl)
-        configured_stream = 0
-        context, current_context, launch_kernel = self.context, driver.cuCtxGetCurrent, driver.cuLaunchKernelEx
-        # The driver copies the arguments with the GIL released, so no other thread may patch them meanwhile.
+        # The arguments lie just before the configuration, whose geometry the same copy then fills.
+        arguments_bytes = launch.entry.parameters.packed_size
+        memory = ctypes.create_string_buffer(arguments_bytes + _CONFIG_BYTES)
+        refilled = memoryview(memory).cast("B")[: arguments_bytes + GEOMETRY.size]
+        config = driver.CUlaunchConfig(_ptr=ctypes.addressof(memory) + arguments_bytes)
+        _set_attributes(config, pdl)
+        config_pointer = ctypes.byref(memory, arguments_bytes)
+        arguments_pointer = ctypes.byref(ctypes.c_void_p(ctypes.addressof(memory)))
+        kernel = ctypes.c_void_p.from_param(int(function))
+        # Unlike cuda.bindings, ctypes takes arguments that are converted once.
+        launch_kernel = _libcuda().cuLaunchKernelEx
+        get_context = driver.cuCtxGetCurrent
+        context = self.context
+        # The driver reads the memory with the GIL released, so no other thread may fill it meanwhile.
         lock = threading.Lock()
+        acquire, release = lock.acquire, lock.release
 
-        def run(addresses: Sequence[int], stream: int, _alive: object = table) -> None:
-            nonlocal configured_stream
-            with lock:
-                for word, operand in patches:
-                    words[word] = addresses[operand]
-                if stream != configured_stream:
-                    config.hStream = configured_stream = stream
-                if current_context()[1] == context:
-                    returned = launch_kernel(config, function, table_address, 0)
+        def run(packed: bytes, _owns_attributes: object = config) -> None:
+            acquire()  # A `with` takes twice as long.
+            try:
+                refilled[:] = packed
+                if get_context()[1] == context:
+                    status = launch_kernel(config_pointer, kernel, arguments_pointer, None)
                 else:
                     with self.current():
-                        returned = launch_kernel(config, function, table_address, 0)
-            if returned[0]:
-                checked(returned)
+                        status = launch_kernel(config_pointer, kernel, arguments_pointer, None)
+            finally:
+                release()
+            if status:
+                checked((driver.CUresult(status),))
 
         return run
 
@@ -152,6 +178,16 @@ class Gpu(Device):
         weakref.finalize(buffer, self._free, buffer.address, driver.cuMemFreeHost).atexit = False
         return buffer
 
+    @contextmanager
+    def scratch(self, nbytes: int, stream: int) -> Iterator[int]:
+        with self.current():
+            address = checked(driver.cuMemAllocAsync(nbytes, stream))
+        try:
+            yield int(address)
+        finally:
+            with self.current():
+                checked(driver.cuMemFreeAsync(address, stream))
+
     def _free(self, address: int, free: Callable[[int], Any] = driver.cuMemFree) -> None:
         # Unchecked: after a fault the context is gone, and its memory with it.
         if not driver.cuCtxPushCurrent(self.context)[0]:
@@ -178,8 +214,10 @@ class Gpu(Device):
             checked(driver.cuStreamSynchronize(stream))
 
     def is_capturing(self, stream: int) -> bool:
+        if not stream:
+            return False
         with self.current():
-            return bool(stream and checked(driver.cuStreamIsCapturing(stream)))
+            return bool(checked(driver.cuStreamIsCapturing(stream)))
 
     def record(self, stream: int) -> "Event":
         return Event(self, stream)
@@ -228,14 +266,15 @@ class Event:
             checked(driver.cuEventSynchronize(self.handle))
 
 
-def _launch_config(launch: Launch, pdl: bool) -> Any:
-    config = driver.CUlaunchConfig()
-    config.gridDimX, config.gridDimY, config.gridDimZ = launch.dimensions[:3]
-    config.blockDimX, config.blockDimY, config.blockDimZ = launch.dimensions[3:]
-    config.sharedMemBytes = launch.shared_bytes
+@cache
+def _libcuda() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
+
+
+def _set_attributes(config: Any, pdl: bool) -> None:
     if pdl:
         attribute = driver.CUlaunchAttribute()
         attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
         attribute.value.programmaticStreamSerializationAllowed = 1
-        config.attrs, config.numAttrs = [attribute], 1
-    return config
+        config.attrs = [attribute]
+        config.numAttrs = 1

@@ -2,8 +2,10 @@
 
 import ctypes
 import struct
+import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from opforge.errors import ArgumentError, DeviceError
@@ -22,6 +24,10 @@ _FAULTS = (
     (ArgumentError, "a kernel of rank {finder} passed a dst with no room for every rank's tile"),
 )
 
+# Freeing GPU memory would break a graph capture, and the garbage collector may run during one. So the memory of a team
+# that was never closed waits here until another is made.
+_abandoned: list[Sequence[Buffer]] = []
+
 
 class Peers:
     """The parts of a team that this process owns, zeroed and pointed at one another."""
@@ -29,7 +35,10 @@ class Peers:
     def __init__(self, device: Device, memory: Buffer, layout: TeamMemory, timeout: float) -> None:
         self.device, self.layout, self.timeout, self.address = device, layout, timeout, memory.address
         report = device.allocate_on_host(4)
-        self._held: Sequence[Buffer] = memory, report
+        self._held = [memory, report]
+        _abandoned.clear()
+        if not device.is_host:
+            weakref.finalize(self, _abandoned.append, self._held)
         self._fault = ctypes.c_uint32.from_address(report.address)
         self._fault.value, self._has_raised = 0, False
         members = [self.address + offset for offset in layout.offsets]
@@ -62,7 +71,7 @@ class Peers:
                 if not self._has_raised:
                     self.check()
             finally:
-                self._held = ()
+                self._held.clear()
 
 
 @dataclass(eq=False)
@@ -74,6 +83,11 @@ class Seat:
     stream: int | None = None
     finished: Any = None
     """The stream of the latest call, and an event after it."""
+
+    @cached_property
+    def layout_text(self) -> str:
+        """Quicker to compare than the layout."""
+        return repr(self.layout)
 
     def member(self, rank: int) -> "Seat":
         return Seat(self.peers, replace(self.layout, rank=rank))

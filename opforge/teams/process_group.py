@@ -10,7 +10,9 @@ import torch.distributed as dist
 from opforge.errors import ArgumentError, ArgumentTypeError, DeviceError
 from opforge.functions import split_k_reduce
 from opforge.generator.team import TeamMemory
-from opforge.manifest.operation import Operation, check_call, definition_of
+from opforge.manifest.aliasing import check_without_running
+from opforge.manifest.call import Call
+from opforge.manifest.operation import Operation, definition_of
 from opforge.runtime.arrays import stream_handle
 from opforge.runtime.libraries.for_torch import on_stream, torch_dtype
 from opforge.teams.roll_call import RollCall
@@ -30,9 +32,9 @@ class ProcessGroupTransport:
         for array in (first, keywords.get("out")):
             if not isinstance(array, torch.Tensor | None):
                 raise ArgumentTypeError(f"the process_group transport takes torch tensors, not {type(array).__name__}")
-        problem = check_call(operation, (first,), keywords | {"team": self.layout})
-        keywords = {name: value for name, value in keywords.items() if name not in ("config", "pdl")}
         definition: Any = definition_of(operation)
+        problem = check_without_running(Call.of(definition, (first,), keywords | {"team": self.layout}))
+        keywords = {name: value for name, value in keywords.items() if name not in ("config", "pdl")}
         with (
             self._together(f"{problem.agreement} on {first.device.type}"),
             on_stream(None if stream is None else stream_handle(stream), first),

@@ -2,14 +2,16 @@
 
 import threading
 from numbers import Real
-from typing import Any
+from typing import Any, Never
 
 from opforge.errors import ArgumentError, ArgumentTypeError
-from opforge.functions import choose_operation, dtype_of, output_dtype
+from opforge.families import collective
+from opforge.functions import Array, DType, Stream
 from opforge.generator.team import BUFFER_BYTES, TeamMemory
 from opforge.manifest.call import device_for_host_arrays
-from opforge.manifest.dynamo import not_traced
-from opforge.manifest.registry import MANIFEST
+from opforge.manifest.choosing import Choices, chosen_operation, dtype_of, output_dtype, refuses_unknown_keywords
+from opforge.manifest.tracers import dynamo_is_tracing
+from opforge.runtime.locks import freed_on_fork
 from opforge.runtime.peers import Peers, Seat
 
 _TIMEOUT = 60.0
@@ -20,7 +22,7 @@ class Team:
     """Make one with `Team.from_process_group` or `Team.local`. Every rank must make the same calls, in one order.
 
     Calls on device arrays do not wait, so a rank that is absent or disagrees is reported by the next call, by
-    `synchronize` or by `close`. The keywords that a method passes on are the operation's: config, stream and pdl.
+    `synchronize` or by `close`.
     """
 
     ranks: int
@@ -38,7 +40,13 @@ class Team:
 
     @classmethod
     def local(cls, ranks: int, *, timeout: float = _TIMEOUT, buffer_bytes: int = BUFFER_BYTES) -> "Team":
-        """2 to 8 ranks on the current GPU, or the emulator. Its arrays have a first axis of ranks."""
+        """Ranks that all run on the current GPU, or on the emulator. Its arrays have a first axis of ranks.
+
+        Args:
+            ranks: From 2 to 8.
+            timeout: The seconds that a rank waits for the others, before the team fails.
+            buffer_bytes: Each rank's room for data in flight, a multiple of 32 KiB. Larger calls go in pieces.
+        """
         _check_settings(timeout, buffer_bytes)
         layout = TeamMemory.local(ranks, buffer_bytes)
         return cls._of(Seat(Peers.local(device_for_host_arrays(), layout, timeout), layout))
@@ -52,7 +60,14 @@ class Team:
         buffer_bytes: int = BUFFER_BYTES,
         transport: str | None = None,
     ) -> "Team":
-        """The ranks of a torch.distributed group, each on its current GPU. `transport` insists on one of the two."""
+        """The ranks of a torch.distributed group, each on its current GPU.
+
+        Args:
+            group: A process group that this rank belongs to; else the default one.
+            timeout: The seconds that a rank waits for the others, before the team fails.
+            buffer_bytes: Each rank's room for data in flight, a multiple of 32 KiB. Larger calls go in pieces.
+            transport: "peer" or "process_group", to insist on one; else the first if all ranks can share memory.
+        """
         _check_settings(timeout, buffer_bytes)
         if transport not in (None, "peer", "process_group"):
             raise ArgumentError(f"transport is {transport!r}; pass 'peer', 'process_group' or None")
@@ -64,13 +79,13 @@ class Team:
     def _of(cls, link: Any) -> "Team":
         team, is_peer = cls.__new__(cls), isinstance(link, Seat)
         team._seat, team._fallback = (link, None) if is_peer else (None, link)
-        team._one_call_at_a_time = threading.Lock()
+        team._one_call_at_a_time = freed_on_fork(threading.Lock())
         team.transport = "peer" if is_peer else "process_group"
         team.ranks, team.rank, team.buffer_bytes = link.layout.ranks, link.layout.rank, link.layout.buffer_bytes
         return team
 
     def member(self, rank: int) -> "Team":
-        """One rank of a local team, for calls of its own from a stream or a thread of its own."""
+        """One `rank` of a local team, for calls of its own from a stream or a thread of its own."""
         if self._seat is None or self.rank is not None:
             raise ArgumentError("only a whole local team has members")
         if type(rank) is not int or not 0 <= rank < self.ranks:
@@ -85,34 +100,120 @@ class Team:
         self._seat.peers.check()
         return self._seat.peers.address + self._seat.layout.offsets[self.rank or 0]
 
-    @not_traced
-    def allreduce(self, x: Any, op: str = "sum", out: Any = None, **keywords: Any) -> Any:
-        """The sum, max or min of all ranks' x, merged in rank order in f32. `out` may be x."""
-        return self._run(
-            choose_operation("collective", self._dtype("x", x), None, "allreduce", op), x, out=out, **keywords
-        )
+    @refuses_unknown_keywords
+    def allreduce(
+        self,
+        x: Array,
+        op: str = "sum",
+        out: Array | None = None,
+        *,
+        config: object = None,
+        stream: Stream | None = None,
+        pdl: bool | None = None,
+        **unknown: Never,
+    ) -> Array:
+        """The sum, max or min of all ranks' x, merged in rank order in f32, on every rank.
 
-    @not_traced
-    def reduce(self, x: Any, op: str = "sum", root: int = 0, out: Any = None, **keywords: Any) -> Any:
-        """The same, on the root alone. Other ranks get back their `out` untouched, or None."""
-        name = choose_operation("collective", self._dtype("x", x), None, "reduce", op)
-        result = self._run(name, x, root=root, out=out, **keywords)
+        Args:
+            x: In f32, f16 or bf16, and of one shape on all ranks.
+            op: "sum", "max" or "min".
+            out: The array to write and return, which may be x; else a new one.
+            config: A configuration or its name, the same on all ranks; else the tuned one, or the default.
+            stream: Else the current one of the arrays' library.
+            pdl: Programmatic dependent launch; if left out, on from sm_90.
+        """
+        choices = collective.operation_name, self._dtype("x", x), None, "allreduce", op
+        return self._run(choices, x, {"out": out, "config": config, "pdl": pdl, **unknown}, stream)
+
+    @refuses_unknown_keywords
+    def reduce(
+        self,
+        x: Array,
+        op: str = "sum",
+        root: int = 0,
+        out: Array | None = None,
+        *,
+        config: object = None,
+        stream: Stream | None = None,
+        pdl: bool | None = None,
+        **unknown: Never,
+    ) -> Array | None:
+        """As `allreduce`, with its x, op, out, config, stream and pdl, but only the rank `root` gets the result.
+
+        The others get back their `out` untouched, or None.
+        """
+        choices = collective.operation_name, self._dtype("x", x), None, "reduce", op
+        result = self._run(choices, x, {"root": root, "out": out, "config": config, "pdl": pdl, **unknown}, stream)
         return result if self.rank in (None, root or 0) else out
 
-    @not_traced
-    def allgather(self, x: Any, out: Any = None, **keywords: Any) -> Any:
-        """All ranks' x, joined along the first axis, or side by side as tiles of any `out` that they fill."""
-        return self._run(
-            choose_operation("collective", self._dtype("x", x), None, "allgather", None), x, out=out, **keywords
-        )
+    @refuses_unknown_keywords
+    def allgather(
+        self,
+        x: Array,
+        out: Array | None = None,
+        *,
+        config: object = None,
+        stream: Stream | None = None,
+        pdl: bool | None = None,
+        **unknown: Never,
+    ) -> Array:
+        """All ranks' x, joined along the first axis, or side by side as tiles of any `out` that they fill.
 
-    @not_traced
+        x, config, stream and pdl are as in `allreduce`.
+        """
+        choices = collective.operation_name, self._dtype("x", x), None, "allgather", None
+        return self._run(choices, x, {"out": out, "config": config, "pdl": pdl, **unknown}, stream)
+
+    @refuses_unknown_keywords
     def split_k_reduce(
-        self, workspace: Any, *, out_dtype: Any = None, activation: str | None = None, **keywords: Any
-    ) -> Any:
-        """`opforge.split_k_reduce` over the partitions of all ranks, in one kernel."""
-        types = self._dtype("workspace", workspace), output_dtype(out_dtype, keywords)
-        return self._run(choose_operation("fused_collective", *types, activation), workspace, **keywords)
+        self,
+        workspace: Array,
+        *,
+        out_dtype: DType | None = None,
+        activation: str | None = None,
+        axis: int = 0,
+        source: Array | None = None,
+        alpha: float | Array = 1,
+        beta: float | Array | None = None,
+        bias: Array | None = None,
+        weights: Array | None = None,
+        scale: float | Array | None = None,
+        amax: Array | None = None,
+        negative_slope: float | None = None,
+        lower_bound: float | None = None,
+        upper_bound: float | None = None,
+        out: Array | None = None,
+        config: object = None,
+        stream: Stream | None = None,
+        pdl: bool | None = None,
+        **unknown: Never,
+    ) -> Array:
+        """`opforge.split_k_reduce` over the partitions of all ranks, in one kernel. Its arguments mean the same here.
+
+        Each rank adds its own `workspace` over `axis`, with its own `weights`, and those sums are added in rank order.
+        Every rank then applies `alpha`, `beta` and `source`, `bias`, the `activation` (with `negative_slope`, or
+        `lower_bound` and `upper_bound`), `scale` and `amax`, and writes its own `out`, of `out_dtype`. config, stream
+        and pdl are as in `allreduce`.
+        """
+        choices = collective.fused_name, self._dtype("workspace", workspace), output_dtype(out_dtype, out), activation
+        keywords = {
+            "axis": axis,
+            "source": source,
+            "alpha": alpha,
+            "beta": beta,
+            "bias": bias,
+            "weights": weights,
+            "scale": scale,
+            "amax": amax,
+            "negative_slope": negative_slope,
+            "lower_bound": lower_bound,
+            "upper_bound": upper_bound,
+            "out": out,
+            "config": config,
+            "pdl": pdl,
+            **unknown,
+        }
+        return self._run(choices, workspace, keywords, stream)
 
     def synchronize(self) -> None:
         """Waits for the device, and raises if a call has failed."""
@@ -136,11 +237,17 @@ class Team:
         place = "local" if self.rank is None else f"rank {self.rank}"
         return f"<opforge team of {self.ranks}: {place}, {self.transport}>"
 
-    def _run(self, name: str, first: Any, **keywords: Any) -> Any:
+    def _run(self, choices: Choices, first: Array, keywords: dict[str, Any], stream: Stream | None) -> Any:
+        if dynamo_is_tracing():
+            from opforge.torch import untraced
+
+            return untraced(self._run, choices, first, keywords, stream)
+        operation = chosen_operation(choices)
         with self._one_call_at_a_time:
             if self._seat is None:
-                return self._fallback.run(MANIFEST.get(name), first, keywords)
-            return MANIFEST.get(name)(first, team=self, **keywords)
+                given = {name: value for name, value in keywords.items() if value is not None}
+                return self._fallback.run(operation, first, given | {"stream": stream})
+            return operation._dispatcher.call((first,), {"team": self, **keywords}, stream)
 
     def _dtype(self, name: str, array: Any) -> Any:
         if self.rank is None and isinstance(array, list | tuple):

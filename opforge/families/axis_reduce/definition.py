@@ -1,7 +1,7 @@
 """The axis reductions, under the family contract."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -9,8 +9,8 @@ import numpy as np
 from opforge.families.axis_reduce import choice, plan, reference
 from opforge.families.axis_reduce.configurations import Configuration, configurations
 from opforge.families.axis_reduce.formula import FORMULAS, Formula
-from opforge.families.axis_reduce.problem import ReduceProblem, check_call
-from opforge.generator import Choice, Definition, Entry, Plan, Target, Tensor, TVTiler
+from opforge.families.axis_reduce.problem import ReduceProblem, make_problem, operands
+from opforge.generator import Choice, Definition, Entry, Operands, Plan, Target, Tensor, TVTiler
 from opforge.generator.contract import size_class
 from opforge.generator.interval import Tolerance
 
@@ -26,7 +26,13 @@ class AxisReduce(Definition):
         self.description = f"out = {formula.operator}(x, axis), in {formula.accumulator}, as {formula.output}"
         self.elements = (formula.input, formula.accumulator, formula.output)
         self.configurations = configurations(formula.input.size)
-        self.problem = partial(check_call, formula)
+
+    @cached_property
+    def operands(self) -> Operands:
+        return operands(self.formula)
+
+    def make_problem(self, **operands: Any) -> ReduceProblem:
+        return make_problem(self.formula, **operands)
 
     def entries(self, configuration: Configuration) -> Sequence[Entry]:
         return tuple(plan.entries(self.formula, configuration).values())
@@ -35,7 +41,7 @@ class AxisReduce(Definition):
         return {"load": configuration.tiler}
 
     def choose(self, problem: ReduceProblem, target: Target) -> Choice:
-        return choice.choose(self.formula, self.configurations, problem, target)
+        return choice.choose(self.formula, problem, target)
 
     def plan(self, configuration: Configuration, problem: ReduceProblem, target: Target) -> Plan:
         return plan.plan(self.formula, configuration, problem, target)

@@ -3,6 +3,8 @@
 from functools import cache
 from typing import Any
 
+import numpy as np
+
 from opforge.families.axis_reduce.configurations import Columns, Configuration
 from opforge.families.axis_reduce.formula import Formula
 from opforge.families.axis_reduce.problem import ReduceProblem
@@ -60,8 +62,8 @@ def plan(formula: Formula, configuration: Configuration, problem: ReduceProblem,
     entry, shared_bytes = problem.entry(configuration.form, configuration.vector), 0
     arguments: dict[str, Any] = {}
     if isinstance(configuration, Columns):
-        across, _ = problem.runs(configuration.vector)
-        blocks, trips, splits = column_grid(formula, configuration, problem, target)
+        across, runs = problem.runs(configuration.vector)
+        blocks, trips, splits = column_grid(formula, configuration, target, runs, length)
         chunk = trips * tile_rows
         grid: tuple[int, ...] = (blocks, splits)
         shared_bytes = (
@@ -100,15 +102,31 @@ def plan(formula: Formula, configuration: Configuration, problem: ReduceProblem,
     return Plan([first, second], splits * problem.outputs * formula.state_bytes)
 
 
-def column_grid(formula: Formula, columns: Columns, problem: ReduceProblem, target: Target) -> tuple[int, int, int]:
-    """Blocks across, each block's trips to memory, and blocks down: one, unless that leaves the GPU idle for long."""
-    blocks = -(-problem.runs(columns.vector)[1] // columns.across)
-    trips = max(1, -(-problem.length // (columns.down * columns.depth)))
-    if trips <= TRIPS_BEFORE_SPLITTING or not 0 < blocks < 1.5 * target.multiprocessors:
+def column_grid(formula: Formula, columns: Columns, target: Target, runs: Any, length: Any) -> tuple[Any, Any, Any]:
+    """Blocks across, each block's trips to memory, and blocks down: one, unless that leaves the GPU idle for long.
+
+    The sizes may be NumPy arrays, of many problems.
+    """
+    blocks = -(-runs // columns.across)
+    trips = _at_least_one(-(-length // (columns.down * columns.depth)))
+    is_split = (trips > TRIPS_BEFORE_SPLITTING) & (blocks > 0) & (2 * blocks < 3 * target.multiprocessors)
+    if not np.any(is_split):
         return blocks, trips, 1
-    within_one_percent = problem.length * formula.input.size // (101 * formula.state_bytes)
-    each = -(-trips // max(1, min(3 * target.multiprocessors // blocks, within_one_percent)))
+    to_fill_the_gpu = 3 * target.multiprocessors // _at_least_one(blocks)
+    within_one_percent = length * formula.input.size // (101 * formula.state_bytes)
+    most_splits = _where(within_one_percent < to_fill_the_gpu, within_one_percent, to_fill_the_gpu)
+    each = -(-trips // _where(is_split, _at_least_one(most_splits), 1))
     return blocks, each, -(-trips // each)
+
+
+def _where(condition: Any, if_so: Any, if_not: Any) -> Any:
+    if isinstance(condition, np.ndarray):
+        return np.where(condition, if_so, if_not)
+    return if_so if condition else if_not
+
+
+def _at_least_one(count: Any) -> Any:
+    return _where(count > 0, count, 1)
 
 
 def _packs_outputs(problem: ReduceProblem, vector: int) -> bool:

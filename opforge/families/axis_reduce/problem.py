@@ -8,9 +8,9 @@ from typing import Any
 from opforge.errors import ArgumentError, ArgumentTypeError
 from opforge.families.axis_reduce.formula import Formula
 from opforge.families.modes import MOST_MODES
-from opforge.families.scalars import switch
-from opforge.generator import Problem, Tensor, expect_tensor
-from opforge.generator.tensor import WIDEST_ACCESS, Mode, coalesce, expect_output
+from opforge.families.switch import switch
+from opforge.generator import Input, Operands, Option, Output, Problem, Tensor
+from opforge.generator.tensor import WIDEST_ACCESS, Mode, coalesce, expect_output, nearness
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class ReduceProblem(Problem):
     @property
     def form(self) -> str:
         """Rows if memory runs along what is reduced, columns if along what is kept."""
-        kept, reduced = (abs(modes[0].strides["x"]) or float("inf") for modes in (self.kept, self.reduced))
+        kept, reduced = (nearness(modes[0].strides["x"]) for modes in (self.kept, self.reduced))
         return "columns" if self.outputs > 1 and (kept < reduced or self.length <= 1) else "rows"
 
     def entry(self, form: str, vector: int) -> str:
@@ -54,8 +54,16 @@ class ReduceProblem(Problem):
         return "aligned" if self.tensors["x"].aligns(vector, *steps) else "ragged"
 
 
-def check_call(formula: Formula, x: Any, axis: Any = None, *, keepdims: Any = False, out: Any = None) -> ReduceProblem:
-    x = expect_tensor("x", x, formula.input)
+def operands(formula: Formula) -> Operands:
+    return Operands(
+        Input("x", formula.input),
+        Option("axis", None, positional=True),
+        Option("keepdims", False),
+        Output("out", formula.output),
+    )
+
+
+def make_problem(formula: Formula, x: Tensor, axis: Any, keepdims: Any, out: Tensor | None) -> ReduceProblem:
     axes = _axes(formula, x, axis)
     keepdims = switch("keepdims", keepdims)
     if formula.operator.endswith(("max", "min")) and any(x.shape[a] == 0 for a in axes):

@@ -2,9 +2,10 @@
 
 from opforge.families.cast_transpose.definition import definitions
 from opforge.families.cast_transpose.formula import blockwise_name, per_tensor_name
+from opforge.families.cast_transpose.operands import BlockwiseResult, CastResult
 from opforge.generator import Family, Flag
 
-__all__ = ["FAMILY", "blockwise_name", "per_tensor_name"]
+__all__ = ["FAMILY", "BlockwiseResult", "CastResult", "blockwise_name", "per_tensor_name"]
 
 FAMILY = Family(
     kind="cast_transpose",

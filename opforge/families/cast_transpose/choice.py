@@ -37,5 +37,5 @@ def _splits_sectors(problem: CastProblem, target: Target) -> bool:
     """More of them than the wide tilings can hide, which is one output's, while L2 holds most of what is written."""
     out_t = problem.tensors["out_t"]
     return not out_t.aligns(32, out_t.strides[0]) and (
-        not problem.packs_rows(16) or problem.output_bytes > target.l2_bytes * 3 / 4
+        not problem.packs_rows(16) or 4 * problem.output_bytes > 3 * target.l2_bytes
     )

@@ -1,17 +1,17 @@
 """The cast-transposes, under the family contract."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from typing import Any
 
 import numpy as np
 
-from opforge.families.cast_transpose import choice, libraries, plan, problem, reference
+from opforge.families.cast_transpose import choice, libraries, operands, plan, problem, reference
 from opforge.families.cast_transpose.configurations import Configuration, configurations
 from opforge.families.cast_transpose.formula import Formula, formulas
 from opforge.families.cast_transpose.problem import CastProblem
 from opforge.families.quantise import largest
-from opforge.generator import Choice, Definition, Entry, Plan, Target, Tensor, TVTiler
+from opforge.generator import Choice, Definition, Entry, Operands, Plan, Target, Tensor, TVTiler
 from opforge.generator.contract import size_class
 from opforge.generator.interval import Tolerance
 
@@ -85,13 +85,10 @@ class CastTranspose(Definition):
 
 
 class PerTensor(CastTranspose):
-    outputs = ("out", "out_t", "scale_inv", "amax", "dbias")
-    updated = ("amax",)
     band, finish_tile = plan.BAND, plan.FINISH_TILE
 
     def __init__(self, formula: Formula, sampled: bool) -> None:
         super().__init__(formula, sampled)
-        self.problem = partial(problem.per_tensor, formula)
         self.reference = partial(reference.per_tensor, formula)
         f = formula.activation and formula.activation.name
         forms = f"{f}(x)" if f else "x", f"x * {f}'(act_input)", f"[{f}'(a) * x * b, x * {f}(a)] of act_input = [a, b]"
@@ -99,6 +96,13 @@ class PerTensor(CastTranspose):
         self.description = (
             f"out = out_t.T = {formula.output}(v{scaled}), with v = {forms[formula.operands - 1]}{summed}"
         )
+
+    @cached_property
+    def operands(self) -> Operands:
+        return operands.per_tensor(self.formula)
+
+    def make_problem(self, **given: Any) -> CastProblem:
+        return problem.per_tensor(self.formula, **given)
 
     def example(self, m: int, n: int) -> dict[str, Any]:
         formula, one = self.formula, Tensor.dense("f32", (1,))
@@ -123,15 +127,20 @@ class PerTensor(CastTranspose):
 
 
 class Blockwise(CastTranspose):
-    outputs = ("out", "scale_inv", "out_t", "scale_inv_t")
     largest = staticmethod(largest)
 
     def __init__(self, formula: Formula, sampled: bool) -> None:
         super().__init__(formula, sampled)
-        self.problem = partial(problem.blockwise, formula)
         self.reference = partial(reference.blockwise, formula)
         blocks = "128 x 128" if formula.block == "square" else "1 x 128 for out and 128 x 1 for out_t"
         self.description = f"{formula.output}(x * s) and its transpose, with an s for each block of {blocks}"
+
+    @cached_property
+    def operands(self) -> Operands:
+        return operands.blockwise(self.formula)
+
+    def make_problem(self, **given: Any) -> CastProblem:
+        return problem.blockwise(self.formula, **given)
 
     def example(self, m: int, n: int) -> dict[str, Any]:
         return {"x": Tensor.dense(self.formula.input, (m, n))}

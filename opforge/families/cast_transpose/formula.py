@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from opforge.errors import ArgumentError, ArgumentTypeError, unknown_name
 from opforge.families.activations import DIFFERENTIABLE, Activation, registered
-from opforge.families.scalars import switch
+from opforge.families.switch import switch
 from opforge.generator.elements import ELEMENT_TYPES, ElementType, element_type
 
 BLOCK = 128

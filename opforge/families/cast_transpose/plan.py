@@ -84,7 +84,9 @@ def plan(formula: Formula, tiling: Configuration, problem: CastProblem, target: 
     # An empty problem still gets one block, which writes scale_inv.
     down, across = (-(-(m + tiling.halo) // tiling.rows), -(-(n + tiling.halo) // tiling.columns)) if m * n else (1, 1)
     goes_down = problem.entry == "ragged" and tiling.vector > 1 and not tiling.halo
-    group = min(_RAGGED_GROUP if goes_down else 1, 1 << down.bit_length() - 1)
+    group = 1
+    while goes_down and group < _RAGGED_GROUP and 2 * group <= down:
+        group *= 2
     bands, width = -(-m // BAND), n * (1 + formula.gated)
     scratch_bytes = formula.dbias * bands * width * 4
     modes = (problem.modes + [Mode(1, {})] * MOST_MODES)[: MOST_MODES if problem.is_strided else 1]

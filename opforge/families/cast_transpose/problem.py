@@ -1,13 +1,14 @@
 """Checks a cast-transpose's call, and folds its leading axes into rows."""
 
 from dataclasses import dataclass
-from math import prod
+from math import inf, prod
 from typing import Any
 
 from opforge.errors import ArgumentError
 from opforge.families.cast_transpose.formula import BLOCK, Formula
-from opforge.families.scalars import number, one_element, switch
-from opforge.generator import Problem, Tensor, element_type, expect_tensor
+from opforge.families.quantise import largest
+from opforge.families.switch import switch
+from opforge.generator import Problem, Tensor, element_type
 from opforge.generator.tensor import WIDEST_ACCESS, Mode, coalesce, expect_output
 
 MOST_MODES = 4
@@ -52,63 +53,57 @@ class CastProblem(Problem):
 
 def per_tensor(
     formula: Formula,
-    x: Any,
-    *,
+    x: Tensor,
+    amax: Tensor | None,
+    noop: Tensor | None,
+    out: Tensor | None,
+    out_t: Tensor | None,
+    scale_inv: Tensor | None,
     scale: Any = None,
-    amax: Any = None,
-    noop: Any = None,
-    act_input: Any = None,
-    out: Any = None,
-    out_t: Any = None,
-    scale_inv: Any = None,
-    dbias: Any = None,
+    act_input: Tensor | None = None,
+    dbias: Tensor | None = None,
 ) -> CastProblem:
-    tensors = {"x": _input(formula, x)}
+    tensors = {"x": _input(x)}
     m, width = prod(x.shape[:-1]), x.shape[-1] * (1 + formula.gated)
-    if formula.backward:
-        tensors["act_input"] = _matrix("act_input", act_input, formula.input, x, width)
-    elif act_input is not None:
-        raise ArgumentError(f"act_input goes with a derivative, and {formula.name} has none")
-    if scale is not None and formula.output.size > 1:
-        raise ArgumentError(f"scale goes with e4m3 and e5m2 outputs, and this one is {formula.output}")
+    if act_input is not None:
+        tensors["act_input"] = _matrix("act_input", act_input, x, width)
     if isinstance(scale, Tensor):
-        tensors["scale"], scale = one_element("scale", scale, F32), None
+        tensors["scale"], scale = scale, None
     if noop is not None:
-        tensors["noop"] = one_element("noop", noop, F32)
-    tensors["out"] = _matrix("out", _or_dense(out, formula.output, m, width), formula.output, x, width)
+        tensors["noop"] = noop
+    tensors["out"] = _matrix("out", out or Tensor.dense(formula.output, (m, width)), x, width)
     tensors["out_t"] = expect_output("out_t", out_t, formula.output, (width, m))
-    for name, given in (("scale_inv", scale_inv), ("amax", amax)):
-        tensors[name] = one_element(name, _or_dense(given, F32, 1), F32)
+    tensors["scale_inv"] = scale_inv or Tensor.dense(F32, (1,))
+    tensors["amax"] = amax or Tensor.dense(F32, (1,))
     if formula.dbias:
         tensors["dbias"] = expect_output("dbias", dbias, formula.input, (width,))
-    elif dbias is not None:
-        raise ArgumentError(f"dbias is given, and {formula.name} does not compute one")
-    scalars = {"scale": number("scale", 1 if scale is None else scale, F32)}
+    scalars = {"scale": 1 if scale is None else scale}
     return CastProblem(tensors, m, x.shape[-1], _row_modes(tensors), scalars, clears_amax=amax is None)
 
 
 def blockwise(
     formula: Formula,
-    x: Any,
-    *,
-    epsilon: Any = 0.0,
-    pow2: Any = True,
-    rowwise: Any = True,
-    columnwise: Any = True,
-    out: Any = None,
-    scale_inv: Any = None,
-    out_t: Any = None,
-    scale_inv_t: Any = None,
+    x: Tensor,
+    epsilon: float,
+    pow2: Any,
+    rowwise: Any,
+    columnwise: Any,
+    out: Tensor | None,
+    scale_inv: Tensor | None,
+    out_t: Tensor | None,
+    scale_inv_t: Tensor | None,
 ) -> CastProblem:
-    tensors = {"x": _input(formula, x)}
+    tensors = {"x": _input(x)}
     m, n = prod(x.shape[:-1]), x.shape[-1]
-    scalars = {"epsilon": number("epsilon", epsilon, F32), "scale_mask": -(1 << 23) if switch("pow2", pow2) else -1}
-    if not epsilon.real >= 0:
-        raise ArgumentError(f"epsilon is {epsilon}; it must be 0 or more")
+    scalars = {"epsilon": epsilon, "scale_mask": -(1 << 23) if switch("pow2", pow2) else -1}
+    if not epsilon >= 0:
+        raise ArgumentError(f"epsilon is {epsilon:g}; it must be 0 or more")
+    if largest(F32) < epsilon < inf:
+        raise ArgumentError(f"epsilon is {epsilon:g}; it must be a number that f32 can hold")
     if not (switch("rowwise", rowwise) | switch("columnwise", columnwise)):
         raise ArgumentError("rowwise and columnwise are both off, which leaves nothing to compute")
     if rowwise:
-        tensors["out"] = _matrix("out", _or_dense(out, formula.output, m, n), formula.output, x, n)
+        tensors["out"] = _matrix("out", out or Tensor.dense(formula.output, (m, n)), x, n)
         tensors["scale_inv"] = expect_output("scale_inv", scale_inv, F32, scales_shape(formula, m, n))
     if columnwise:
         tensors["out_t"] = expect_output("out_t", out_t, formula.output, (n, m))
@@ -126,20 +121,16 @@ def scales_shape(formula: Formula, rows: int, columns: int) -> tuple[int, int]:
     return lines, -(-places // 4) * 4
 
 
-def _input(formula: Formula, x: Any) -> Tensor:
-    if not expect_tensor("x", x, formula.input).shape:
+def _input(x: Tensor) -> Tensor:
+    if not x.shape:
         raise ArgumentError("x has shape (); it must be (m, n), or have more leading axes")
     return x
 
 
-def _or_dense(given: Any, element: Any, *shape: int) -> Any:
-    return Tensor.dense(element, shape) if given is None else given
-
-
-def _matrix(name: str, given: Any, element: Any, x: Tensor, width: int) -> Tensor:
+def _matrix(name: str, given: Tensor, x: Tensor, width: int) -> Tensor:
     """One that has x's leading axes, or has them folded."""
     shapes = [(prod(x.shape[:-1]), width), *[(*x.shape[:-1], width)] * (len(x.shape) != 2)]
-    if expect_tensor(name, given, element).shape not in shapes:
+    if given.shape not in shapes:
         raise ArgumentError(f"{name} has shape {given.shape}; it must be {' or '.join(map(str, shapes))}")
     return given
 

@@ -3,7 +3,7 @@
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from math import gcd
+from math import prod
 from typing import Any
 
 from opforge.errors import ArgumentError
@@ -12,6 +12,7 @@ from opforge.families.modes import padded
 from opforge.generator import Choice, Definition, Entry, Field, Launch, Plan, Problem, Target, Tensor, TVTiler
 from opforge.generator.contract import size_class
 from opforge.generator.elements import ElementType
+from opforge.generator.recording import shown
 from opforge.generator.team import INBOX_BYTES, MOST_RANKS, TeamMemory
 from opforge.generator.tensor import WIDEST_ACCESS
 
@@ -24,17 +25,26 @@ TEAM_FIELDS = (
 )
 # One-shot has each rank read every other's data, and saves a trip to memory. That pays up to this many bytes read.
 _MOST_ONE_SHOT_BYTES = 1 << 20
+# The largest prime below 2^30, and a multiplier far from any small fraction of it.
+_TAG_MODULUS, _TAG_MULTIPLIER = 2**30 - 35, 663_608_921
 
 
 @dataclass(frozen=True)
 class CollectiveProblem(Problem):
     team: TeamMemory
-    elements: int
-    """On one rank."""
-    agreement: str
-    """All that the ranks must have in common, in words."""
+    action: str
+    shape: tuple[int, ...]
+    """On one rank. With `action`, it is all that the ranks must have in common."""
     pitches: Mapping[str, int]
     """In a local team's arrays, from one rank's elements to the next's."""
+
+    @property
+    def elements(self) -> int:
+        return prod(self.shape)
+
+    @property
+    def agreement(self) -> str:
+        return f"{self.action} of shape {self.shape}"
 
 
 def one_rank(name: str, tensor: Any, team: TeamMemory, pitches: dict[str, int]) -> Any:
@@ -47,9 +57,10 @@ def one_rank(name: str, tensor: Any, team: TeamMemory, pitches: dict[str, int]) 
             f"{name} has shape {tensor.shape}; a local team's has a first axis of its {team.ranks} ranks"
         )
     pitches[f"{name}_pitch"] = pitch = tensor.strides[0]
-    return Tensor(
-        tensor.element, tensor.shape[1:], tensor.strides[1:], gcd(tensor.alignment, pitch * tensor.element.size)
-    )
+    alignment = tensor.alignment
+    while pitch * tensor.element.size % alignment:
+        alignment //= 2
+    return Tensor(tensor.element, tensor.shape[1:], tensor.strides[1:], alignment)
 
 
 def on_every_rank(tensor: Tensor, team: TeamMemory) -> Tensor:
@@ -57,7 +68,6 @@ def on_every_rank(tensor: Tensor, team: TeamMemory) -> Tensor:
 
 
 class Collective(Definition):
-    updated: tuple[str, ...] = ("team",)
     element: ElementType
     """The type that crosses ranks."""
     operator: str | None = "sum"
@@ -76,7 +86,7 @@ class Collective(Definition):
         read = problem.elements * self.slots_per_run * self.element.size * problem.team.ranks
         two_shot = read > _MOST_ONE_SHOT_BYTES and problem.team.ranks > 2
         chosen = min(self.configurations, key=lambda c: (c.eager, c.two_shot != two_shot))
-        return Choice(chosen, f"each of {problem.team.ranks} ranks would read {read:,} bytes in one shot")
+        return Choice(chosen, f"each of {problem.team.ranks} ranks would read {shown(read):,} bytes in one shot")
 
     def problem_class(self, problem: CollectiveProblem) -> str:
         return f"ranks={problem.team.ranks} per_gpu={problem.team.sharers} elements<={size_class(problem.elements)}"
@@ -123,11 +133,20 @@ class Collective(Definition):
             "first_member": team.offsets[team.rank or 0],
             "member_pitch": team.offsets[1] if team.rank is None else 0,
             "member_offsets": padded(team.offsets, MOST_RANKS),
-            "call": zlib.crc32(f"{problem.agreement} {configuration} {blocks}".encode()) | 1,
+            "call": _tag(problem, configuration, blocks),
         }
         grid = (team.ranks if team.rank is None else 1, blocks)
         resident = self._resident_blocks(configuration, target)
         return Plan([Launch(entry, grid, {**arguments, **own, **problem.pitches}, needs_resident=resident)])
+
+
+def _tag(problem: CollectiveProblem, configuration: Exchange, blocks: int) -> int:
+    """What ranks compare, to find that they disagree. It is arithmetic on the sizes, so that a trace can follow it."""
+    tag = zlib.crc32(f"{problem.action} {configuration} {len(problem.shape)}".encode())
+    for size in (*problem.shape, blocks):
+        tag = tag * _TAG_MULTIPLIER + size
+    # The eager kernels count their exchanges in the two low bits, and 0 marks an empty inbox.
+    return 4 * (tag % _TAG_MODULUS) + 5
 
 
 def _share_of_gpu(team: TeamMemory, resident_blocks: int, target: Target) -> int:

@@ -1,9 +1,8 @@
 """A split-K reduction whose partitions lie on several ranks: local sums, all-reduce and epilogue in one kernel."""
 
-import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
@@ -15,10 +14,11 @@ from opforge.families.collective.configurations import EXCHANGES, Exchange, With
 from opforge.families.split_k import arguments, examples, plan, reference
 from opforge.families.split_k.formula import F32, Formula, formulas
 from opforge.families.split_k.problem import SplitKProblem
-from opforge.generator import Entry, Field, Parameters, Plan, Target, Tensor
+from opforge.generator import Entry, Field, Operands, Parameters, Plan, Target, Tensor
 from opforge.generator.elements import ElementType
 from opforge.generator.interval import Tolerance
-from opforge.generator.team import TeamMemory, expect_team
+from opforge.generator.operands import TeamOperand
+from opforge.generator.team import TeamMemory
 
 _PER_RANK = ("workspace", "weights", "out")
 _VECTOR = 4
@@ -41,9 +41,6 @@ def fused_name(dtype: Any, output: ElementType | None, activation: Any) -> str:
 class Fused(Collective):
     template = "collective/split_k.cu.j2"
     configurations = EXCHANGES
-    in_place = (("source", "out"),)
-    updated = ("team", "amax")
-    per_rank = ("workspace", "weights")
     element, pattern = F32, "split_k"
     resident_eager_threads = 384  # Each holds every rank's letter, and the epilogue would spill.
 
@@ -54,13 +51,22 @@ class Fused(Collective):
         self.elements, self.slots_per_run = (formula.workspace, formula.output), 1 + formula.gated
         self.description = f"each rank's out = {formula.name}, over the partitions of all ranks"
 
-    @property
-    def problem(self) -> Any:  # type: ignore[override]
-        def check_call(workspace: Any, *, team: Any, **keywords: Any) -> FusedProblem:
-            return _check_call(self, expect_team(team), keywords | {"workspace": workspace})
+    @cached_property
+    def operands(self) -> Operands:
+        return Operands(*arguments.operands(self.formula, per_rank=True), TeamOperand())
 
-        check_call.__signature__ = _signature()  # type: ignore[attr-defined]
-        return check_call
+    def make_problem(self, **given: Any) -> FusedProblem:
+        team = given.pop("team")
+        pitches: dict[str, int] = {}
+        shares = {name: one_rank(name, given[name], team, pitches) for name in _PER_RANK}
+        own = arguments.make_problem(self.formula, **given | shares)
+        if given["out"] is None:
+            given["out"] = on_every_rank(own.tensors["out"], team)
+            shares["out"] = one_rank("out", given["out"], team, pitches)
+            own = arguments.make_problem(self.formula, **given | shares)
+        tensors = {name: given[name] for name in own.tensors} | {"team": team}
+        # Every rank must go through its outputs in the same order, whatever its layout.
+        return FusedProblem(tensors, team, self.name, shares["out"].shape, pitches, replace(own, row_major=True))
 
     def entries(self, configuration: Exchange) -> Sequence[Entry]:
         return [
@@ -107,25 +113,6 @@ class Fused(Collective):
         yield self.example(3, 5, 2000, 2, beta=0.7) | {"team": TeamMemory.local(3, WithBarriers.block_bytes)}
         turned = Tensor(self.formula.workspace, (2, 3, 5, 6), (100, 30, 1, 5), self.formula.workspace.size)
         yield self.example(2, 5, 6, 3, weights="km") | {"workspace": turned}
-
-
-def _check_call(definition: Fused, team: TeamMemory, given: dict[str, Any]) -> FusedProblem:
-    pitches: dict[str, int] = {}
-    shares = {name: one_rank(name, given.get(name), team, pitches) for name in _PER_RANK}
-    if given.get("out") is None:
-        out = arguments.check_call(definition.formula, **given | shares).tensors["out"]
-        given["out"] = on_every_rank(out, team)
-        shares["out"] = one_rank("out", given["out"], team, pitches)
-    own = replace(arguments.check_call(definition.formula, **given | shares), row_major=True)  # As on every other rank.
-    tensors = {name: given[name] for name in own.tensors} | {"team": team}
-    return FusedProblem(tensors, team, own.elements, f"{definition.name} of shape {shares['out'].shape}", pitches, own)
-
-
-@cache
-def _signature() -> inspect.Signature:
-    """Split-K's, with the team."""
-    _, workspace, *keywords = inspect.signature(arguments.check_call).parameters.values()
-    return inspect.Signature([workspace, inspect.Parameter("team", inspect.Parameter.KEYWORD_ONLY), *keywords])
 
 
 @cache

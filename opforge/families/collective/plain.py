@@ -1,7 +1,7 @@
 """All-reduce, reduce and all-gather, under the family contract."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cache, partial
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
@@ -9,9 +9,9 @@ import numpy as np
 from opforge.errors import ArgumentTypeError, unknown_name
 from opforge.families.collective.base import TEAM_FIELDS, Collective
 from opforge.families.collective.configurations import EXCHANGES, Exchange, WithBarriers
-from opforge.families.collective.problem import PlainProblem, check_call
+from opforge.families.collective.problem import PlainProblem, make_problem, operands
 from opforge.families.modes import mode_arguments, mode_fields, padded
-from opforge.generator import Entry, Field, Parameters, Plan, Target, Tensor, element_type
+from opforge.generator import Entry, Field, Operands, Parameters, Plan, Target, Tensor, element_type
 from opforge.generator.boxes import boxes
 from opforge.generator.elements import ElementType
 from opforge.generator.team import MOST_RANKS, TeamMemory
@@ -32,17 +32,21 @@ def operation_name(dtype: Any, output: None, pattern: str, operator: Any) -> str
 
 class Plain(Collective):
     template = "collective.cu.j2"
-    per_rank = ("x",)
 
     def __init__(self, element: ElementType, pattern: str, operator: str | None) -> None:
         self.element, self.pattern, self.operator = element, pattern, operator
         self.name, self.elements = operation_name(element, None, pattern, operator), (element,)
         self.core = element.name == "bf16" and operator in ("sum", None)
         self.configurations = tuple(c for c in EXCHANGES if operator or not c.two_shot)
-        self.in_place = [("x", "out")] if operator else []
-        self.problem = partial(check_call, self.name, pattern, element)
         receiver = "the root's" if pattern == "reduce" else "each rank's"
         self.description = f"{receiver} out = {f'the {operator} of' if operator else 'side by side,'} all ranks' x"
+
+    @cached_property
+    def operands(self) -> Operands:
+        return operands(self.pattern, self.element)
+
+    def make_problem(self, **given: Any) -> PlainProblem:
+        return make_problem(self.name, self.pattern, **given)
 
     def entries(self, configuration: Exchange) -> Sequence[Entry]:
         listed = _parameters(self.element)

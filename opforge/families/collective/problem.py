@@ -9,10 +9,11 @@ from typing import Any
 from opforge.errors import ArgumentError
 from opforge.families.collective.base import CollectiveProblem, on_every_rank, one_rank
 from opforge.families.modes import MOST_MODES
-from opforge.generator import Tensor, expect_tensor
+from opforge.generator import Input, Operands, Option, Output, Tensor
 from opforge.generator.elements import ElementType
-from opforge.generator.team import expect_team
-from opforge.generator.tensor import WIDEST_ACCESS, Mode, coalesce
+from opforge.generator.operands import TeamOperand, Unused
+from opforge.generator.team import TeamMemory
+from opforge.generator.tensor import WIDEST_ACCESS, Mode, coalesce, expect_shape
 
 
 @dataclass(frozen=True)
@@ -35,43 +36,46 @@ class PlainProblem(CollectiveProblem):
         return inner.strides[name] == 1 and tensor.aligns(WIDEST_ACCESS // tensor.element.size, *steps)
 
 
-def check_call(
-    name: str, pattern: str, element: ElementType, x: Any, *, team: Any, root: Any = None, out: Any = None
+def operands(pattern: str, element: ElementType) -> Operands:
+    return Operands(
+        Input("x", element, per_rank=True),
+        TeamOperand(),
+        Option("root", None)
+        if pattern == "reduce"
+        else Unused("root", f"root goes with a reduce, and this is an {pattern}"),
+        Output("out", element, may_be=None if pattern == "allgather" else "x"),
+    )
+
+
+def make_problem(
+    name: str, pattern: str, x: Tensor, team: TeamMemory, out: Tensor | None, root: Any = None
 ) -> PlainProblem:
-    team, pitches = expect_team(team), {"out_pitch": 0}
-    own = one_rank("x", expect_tensor("x", x, element), team, pitches)
-    root = _root(pattern, root, team.ranks)
+    element, pitches = x.element, {"out_pitch": 0}
+    own = one_rank("x", x, team, pitches)
+    root = _root(root, team.ranks) if pattern == "reduce" else -1
     gathered = (team.ranks * prod(own.shape[:1]), *own.shape[1:])
     default = Tensor.dense(element, gathered if pattern == "allgather" else own.shape)
     if pattern == "reduce":
-        out = tile = default if out is None and team.rank in (None, root) else out
+        tile = out or default
         # A rank that receives nothing, and brought no out, gets an empty one.
-        out, tile = (
-            (Tensor.dense(element, (0,)), default) if out is None else (expect_tensor("out", out, element), tile)
-        )
+        out = tile if out or team.rank in (None, root) else Tensor.dense(element, (0,))
     else:
-        out = on_every_rank(default, team) if out is None else expect_tensor("out", out, element)
+        out = out or on_every_rank(default, team)
         tile = one_rank("out", out, team, pitches)
-    tile, offsets = (
-        _tiles(own, tile, team.ranks)
-        if pattern == "allgather"
-        else (expect_tensor("out", tile, element, shape=own.shape), ())
-    )
-    agreement = f"{name} of shape {own.shape}{f' to root {root}' * (root >= 0)}"
-    problem = PlainProblem(
-        {"x": x, "out": out, "team": team}, team, own.size, agreement, pitches, own, tile, offsets, root
-    )
+    if pattern == "allgather":
+        tile, offsets = _tiles(own, tile, team.ranks)
+    else:
+        tile, offsets = expect_shape("out", tile, own.shape), ()
+    action = f"{name} to root {root}" if pattern == "reduce" else name
+    tensors = {"x": x, "out": out, "team": team}
+    problem = PlainProblem(tensors, team, action, own.shape, pitches, own, tile, offsets, root)
     for argument in ("x", "out"):
         if len(problem.modes(argument)) > MOST_MODES:
             raise ArgumentError(f"{argument} has more than {MOST_MODES} axes that do not merge; make it contiguous")
     return problem
 
 
-def _root(pattern: str, root: Any, ranks: int) -> int:
-    if pattern != "reduce":
-        if root is not None:
-            raise ArgumentError(f"root goes with a reduce, and this is an {pattern}")
-        return -1
+def _root(root: Any, ranks: int) -> int:
     if root is not None and (not isinstance(root, Integral) or isinstance(root, bool) or not 0 <= int(root) < ranks):
         raise ArgumentError(f"root is {root!r}; the team has ranks 0 to {ranks - 1}")
     return int(root or 0)
@@ -89,6 +93,7 @@ def _tiles(x: Tensor, out: Tensor, ranks: int) -> tuple[Tensor, tuple[int, ...]]
             return tile, (0,) * ranks
         if out.size == ranks * x.size and not any(whole % part for whole, part in zip(out.shape, x.shape, strict=True)):
             axes = sorted(range(len(x.shape)), key=lambda axis: -abs(out.strides[axis]))
-            starts = [[start * out.strides[a] for start in range(0, out.shape[a], x.shape[a])] for a in axes]
+            tile_strides = {a: x.shape[a] * out.strides[a] for a in axes}
+            starts = [[place * tile_strides[a] for place in range(out.shape[a] // x.shape[a])] for a in axes]
             return tile, tuple(map(sum, product(*starts)))
     raise ArgumentError(f"out has shape {out.shape}; it must hold exactly {ranks} tiles of shape {x.shape}")

@@ -1,36 +1,62 @@
-"""Checks the arguments of a split-K call."""
+"""The arguments of a split-K call, and their checks."""
 
+import warnings
+from collections.abc import Iterator
+from functools import cache
 from numbers import Integral
 from typing import Any
 
 from opforge.errors import ArgumentError, ArgumentTypeError
-from opforge.families.scalars import number, one_element
 from opforge.families.split_k.formula import F32, Formula
 from opforge.families.split_k.problem import SplitKProblem
-from opforge.generator import Tensor, expect_tensor
-from opforge.generator.tensor import expect_output
+from opforge.generator import Input, Option, Output, Scalar, Tensor, Updated
+from opforge.generator.operands import Operand, Unused
+from opforge.generator.tensor import expect_output, expect_shape
 
 MOST_PARTITIONS = 2**30
 
 
-def check_call(
+def operands(formula: Formula, *, per_rank: bool = False) -> Iterator[Operand]:
+    yield Input("workspace", formula.workspace, per_rank=per_rank)
+    yield Input("source", formula.output, optional=True)
+    yield Scalar("alpha", formula.accumulator, 1, or_array=True)
+    yield Scalar("beta", formula.accumulator, None, or_array=True)
+    yield Output("out", formula.output, may_be="source")
+    yield Option("axis", 0)
+    yield Input("bias", (formula.output, formula.accumulator), optional=True)
+    if formula.takes_weights:
+        yield Input("weights", F32, optional=True, per_rank=per_rank)
+    else:
+        reason = f"weights need an f32 or f64 accumulator, and this one is {formula.accumulator}"
+        yield Unused("weights", reason, ArgumentTypeError)
+    if formula.saturates:
+        yield Scalar("scale", F32, None, or_array=True)
+        yield Updated("amax", F32, single=True)
+    else:
+        reason = f"scale and amax go with e4m3, e5m2 and s8 outputs, and this one is {formula.output}"
+        yield Unused("scale", reason)
+        yield Unused("amax", reason)
+    for name in ("negative_slope", "lower_bound", "upper_bound"):
+        if formula.activation and name in formula.activation.parameters:
+            yield Scalar(name, formula.real, None)
+        else:
+            yield Unused(name, f"{name} is not a parameter of {formula.name}", ArgumentTypeError)
+
+
+def make_problem(
     formula: Formula,
-    workspace: Any,
-    *,
-    source: Any = None,
-    alpha: Any = 1,
-    beta: Any = 0,
-    out: Any = None,
-    axis: Any = 0,
-    bias: Any = None,
-    weights: Any = None,
+    workspace: Tensor,
+    source: Tensor | None,
+    alpha: Any,
+    beta: Any,
+    out: Tensor | None,
+    axis: Any,
+    bias: Tensor | None,
+    weights: Tensor | None = None,
     scale: Any = None,
-    amax: Any = None,
-    negative_slope: Any = None,
-    lower_bound: Any = None,
-    upper_bound: Any = None,
+    amax: Tensor | None = None,
+    **parameters: Any,
 ) -> SplitKProblem:
-    workspace = expect_tensor("workspace", workspace, formula.workspace)
     axis = _summed_axis(workspace, axis)
     summed = _without(workspace.shape, axis)
     if formula.gated and summed[-1] % 2:
@@ -41,35 +67,31 @@ def check_call(
     strides = {"workspace": _without(workspace.strides, axis), "out": out.strides}
     partition_strides = {"workspace": workspace.strides[axis]}
 
-    scalars = _parameters(formula, negative_slope=negative_slope, lower_bound=lower_bound, upper_bound=upper_bound)
-    factors = [("alpha", alpha, formula.accumulator), ("beta", beta, formula.accumulator)]
-    if formula.saturates:
-        factors.append(("scale", 1 if scale is None else scale, F32))
-    elif scale is not None or amax is not None:
-        raise ArgumentError(f"scale and amax go with e4m3, e5m2 and s8 outputs, and this one is {formula.output}")
-    for name, value, element in factors:
+    scalars = _parameters(formula, parameters)
+    factors = {"alpha": alpha, "beta": 0 if beta is None else beta, "scale": 1 if scale is None else scale}
+    for name, value in factors.items():
         if isinstance(value, Tensor):
-            tensors[name] = one_element(name, value, element)
-        scalars[name] = number(name, 0 if name in tensors else value, element)
+            tensors[name] = value
+        scalars[name] = 0 if name in tensors else value
     if amax is not None:
-        tensors["amax"] = one_element("amax", amax, F32)
+        tensors["amax"] = amax
 
     if source is not None:
-        expect_tensor("source", source, formula.output, shape=summed)
+        expect_shape("source", source, summed)
+        if beta is None:
+            _warn_of_ignored_source()
     if "beta" in tensors or scalars["beta"] != 0:
         if source is None:
-            given = "an array" if "beta" in tensors else beta
+            given = "an array" if "beta" in tensors else f"{beta:g}"
             raise ArgumentError(f"beta is {given}, but there is no source; pass source=, or leave beta at 0")
         tensors["source"], strides["source"] = source, source.strides
     if bias is not None:
-        tensors["bias"], strides["bias"] = bias, _bias_strides(formula, bias, summed)
+        tensors["bias"], strides["bias"] = bias, _bias_strides(bias, summed)
     if weights is not None:
-        along = _weight_strides(formula, weights, workspace.shape, axis)
-        tensors["weights"], strides["weights"], partition_strides["weights"] = (
-            weights,
-            _without(along, axis),
-            along[axis],
-        )
+        along = _weight_strides(weights, workspace.shape, axis)
+        tensors["weights"] = weights
+        strides["weights"] = _without(along, axis)
+        partition_strides["weights"] = along[axis]
 
     halves = {name: along[-1] * shape[-1] for name, along in strides.items() if name != "out"} if formula.gated else {}
     return SplitKProblem(tensors, workspace.shape[axis], partition_strides, strides, halves, scalars)
@@ -91,35 +113,34 @@ def _summed_axis(workspace: Tensor, axis: Any) -> int:
     return int(axis) % rank
 
 
-def _bias_strides(formula: Formula, bias: Any, summed: tuple[int, ...]) -> tuple[int, ...]:
-    bias = expect_tensor("bias", bias, formula.output, formula.accumulator)
+def _bias_strides(bias: Tensor, summed: tuple[int, ...]) -> tuple[int, ...]:
     shapes = [summed[-1:], *([(summed[-2], 1)] if len(summed) > 1 else [])]
     if bias.shape not in shapes:
         raise ArgumentError(f"bias has shape {bias.shape}; it must be {' or '.join(map(str, shapes))}")
     return (0,) * (len(summed) - len(bias.shape)) + bias.strides
 
 
-def _weight_strides(formula: Formula, weights: Any, shape: tuple[int, ...], axis: int) -> tuple[int, ...]:
-    if not formula.takes_weights:
-        raise ArgumentTypeError(f"weights need an f32 or f64 accumulator, and this one is {formula.accumulator}")
+def _weight_strides(weights: Tensor, shape: tuple[int, ...], axis: int) -> tuple[int, ...]:
     if axis == len(shape) - 1:
         raise ArgumentError(f"weights are per row of the workspace, so axis must not be the last, {axis}")
-    return (*expect_tensor("weights", weights, F32, shape=shape[:-1]).strides, 0)
+    return (*expect_shape("weights", weights, shape[:-1]).strides, 0)
 
 
-def _parameters(formula: Formula, **given: Any) -> dict[str, Any]:
+def _parameters(formula: Formula, given: dict[str, Any]) -> dict[str, Any]:
     defaults = formula.activation.parameters if formula.activation else {}
-    for name, value in given.items():
-        if value is not None and name not in defaults:
-            raise ArgumentTypeError(f"{name} is not a parameter of {formula.name}")
-    values = {
-        name: number(name, defaults[name] if given[name] is None else given[name], formula.real) for name in defaults
-    }
+    values = {name: default if given[name] is None else given[name] for name, default in defaults.items()}
     if not values.get("lower_bound", 0) <= values.get("upper_bound", 0):
         raise ArgumentError(
-            f"lower_bound is {values['lower_bound']}; it must be at most upper_bound, {values['upper_bound']}"
+            f"lower_bound is {values['lower_bound']:g}; it must be at most upper_bound, {values['upper_bound']:g}"
         )
     return values
+
+
+@cache
+def _warn_of_ignored_source() -> None:
+    warnings.warn(
+        "source is ignored, as there is no beta; pass beta=1 to add it, or beta=0 if this is meant", stacklevel=1
+    )
 
 
 def _without(values: tuple[int, ...], axis: int) -> tuple[int, ...]:

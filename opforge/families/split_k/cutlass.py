@@ -8,7 +8,19 @@ from typing import Any
 from opforge.errors import MissingToolError, UnsupportedError
 from opforge.families.split_k.formula import Formula
 from opforge.families.split_k.problem import SplitKProblem
-from opforge.generator import Definition, Entry, Field, Launch, Parameters, Plan, Target, Tensor, TVTiler
+from opforge.generator import (
+    Definition,
+    Entry,
+    Field,
+    Launch,
+    Operands,
+    Parameters,
+    Plan,
+    Problem,
+    Target,
+    Tensor,
+    TVTiler,
+)
 
 _CUTLASS_OPERATIONS = ("f32_f32_f16", "f32_f32_f32", "f64_f64_f64", "cf32_cf32_cf32", "f32_f32_bf16", "f16_f16_f16")
 _CUTLASS_TYPES = {"f16": "cutlass::half_t", "bf16": "cutlass::bfloat16_t", "cf32": "cutlass::complex<float>"}
@@ -31,7 +43,8 @@ class Cutlass(Definition):
             raise MissingToolError("the cutlass provider needs nvidia-cutlass: install opforge's [cutlass] extra")
         # CUTLASS includes <cccl/cuda/std/...>, which in turn includes <cuda/std/...>.
         self.include_folders = (str(Path(wheel.origin).parent / "source" / "include"), cccl, str(Path(cccl).parent))
-        self.name, self.problem, self.in_place = f"cutlass_{ours.name}", ours.problem, ours.in_place
+        self.name = f"cutlass_{ours.name}"
+        self._ours = ours
         self.elements = (formula.workspace, formula.accumulator, formula.output)
         self.cutlass_types = [_CUTLASS_TYPES.get(element.name, element.cuda) for element in self.elements]
         self.bit_exact = formula.accumulator.category == "real"
@@ -47,6 +60,13 @@ class Cutlass(Definition):
             *(Field.value(name, formula.accumulator) for name in ("alpha", "beta")),
         ]
         self._entry = Entry("kernel", "reduce", Parameters("Arguments", fields), _TILE_ROWS * _TILE_THREADS_ACROSS)
+
+    @property
+    def operands(self) -> Operands | None:
+        return self._ours.operands
+
+    def make_problem(self, **operands: Any) -> Problem:
+        return self._ours.make_problem(**operands)
 
     def entries(self, configuration: str) -> Sequence[Entry]:
         return (self._entry,)

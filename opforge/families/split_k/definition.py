@@ -6,28 +6,24 @@ from typing import Any
 
 import numpy as np
 
-from opforge.families.split_k import choice, examples, libraries, plan, reference
-from opforge.families.split_k.arguments import check_call
+from opforge.families.split_k import arguments, choice, examples, libraries, plan, reference
 from opforge.families.split_k.configurations import Configuration, configurations
 from opforge.families.split_k.cutlass import Cutlass
 from opforge.families.split_k.formula import Formula, formulas
 from opforge.families.split_k.problem import SplitKProblem
-from opforge.generator import Choice, Definition, Entry, Plan, Target, TVTiler
+from opforge.generator import Choice, Definition, Entry, Operands, Plan, Target, TVTiler
 from opforge.generator.contract import size_class
 from opforge.generator.interval import Tolerance
 
 
 class SplitK(Definition):
     template = "split_k.cu.j2"
-    in_place = (("source", "out"),)
-    updated = ("amax",)
 
     def __init__(self, formula: Formula) -> None:
         self.formula, self.name = formula, formula.name
         self.elements = (formula.workspace, formula.accumulator, formula.output)
         self.configurations = configurations(formula.workspace.size, formula.gated)
         self.core = not (formula.epilogue or formula.saturates)
-        self.problem = partial(check_call, formula)
         self.example = partial(examples.example, formula)
         value = "alpha * sum_k workspace[k] + beta * source + bias"
         value = f"{formula.epilogue}({value})" if formula.epilogue else value
@@ -35,6 +31,13 @@ class SplitK(Definition):
             f"out = {formula.output}({f'scale * ({value})' if formula.saturates else value}), "
             f"with {formula.workspace} partitions added in index order in {formula.accumulator}"
         )
+
+    @cached_property
+    def operands(self) -> Operands:
+        return Operands(*arguments.operands(self.formula))
+
+    def make_problem(self, **operands: Any) -> SplitKProblem:
+        return arguments.make_problem(self.formula, **operands)
 
     def entries(self, configuration: Configuration) -> Sequence[Entry]:
         return tuple(plan.entries(self.formula, configuration.threads).values())

@@ -1,101 +1,117 @@
-"""What opforge needs of an array library."""
+"""What opforge needs of an array library.
+
+A library says how to read its arrays in Python expressions. A first call evaluates them one by one, and later calls run
+them pasted into one function, so the two cannot disagree on what they accept.
+"""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
+from typing import Any, ClassVar, NamedTuple
 
-from opforge.errors import ArgumentError, TooLargeError
+from opforge.errors import ArgumentError, OpforgeError, TooLargeError
 from opforge.generator import Tensor, element_type
+from opforge.generator.elements import ElementType
 from opforge.runtime.device import Device
 
-Reader = Callable[[Any, list[int]], object]
-"""Gives all that a plan may depend on in one argument, hashable, and appends an array's address to the list."""
+Allocator = Callable[[Any, tuple[int, ...], int | None], Any]
+"""Makes a dense array of a shape beside another, for use on a stream or, given None, on the current one."""
+Sizes = Sequence[Sequence[int | None]]
 
 
 class Array(NamedTuple):
+    library: "Library"
     tensor: Tensor
+    address: int
     ordinal: int | None
     """The GPU that holds it, or None for host memory."""
-    writable: bool
-    library: "Library"
+    writable: bool = True
     home: Device | None = None
     """The device that it stays on, even in a call whose other arrays are copied there from the host."""
 
 
-class Guard(NamedTuple):
-    """A reader's work as Python expressions."""
-
+class Refusal(NamedTuple):
     condition: str
-    address: str
-    misalignment: int
+    """An expression of the array {x} and its {address}."""
+    error: type[OpforgeError]
+    message: str
+    """Of the argument's {name}, and of {x}."""
+    is_fixed: bool = False
+    """Later calls need not test it: such an array has another type or other traits, or no layout to read."""
+    is_seen_by_likeness: bool = False
+    """It cannot apply to arrays that pass the library's `likeness` test."""
 
 
 class Library(ABC):
-    read: Reader
-
-    has_current_stream = True
-    """If not, `acquire` and `publish` order its work against ours."""
+    address: ClassVar[str]
+    shape: ClassVar[str] = "{x}.shape"
+    strides: ClassVar[str] = "{x}.strides"
+    strides_in_bytes: ClassVar[bool] = True
+    scope: ClassVar[Mapping[str, Any]] = {}
+    """What the expressions' other names stand for."""
 
     mark_written: Callable[[tuple[Any, ...]], None] | None = None
     """Tells the library that these arrays of its own have new contents."""
-
-    moves_memory = False
-    """Whether an array object can be given other memory."""
-
-    @abstractmethod
-    def describe(self, name: str, array: Any) -> Array: ...
+    before_launch: Callable[[Any, int], None] | None = None
+    after_launch: Callable[[Any, int], None] | None = None
+    """Each gets an array and the stream."""
 
     @abstractmethod
-    def empty(self, like: Any, tensor: Tensor, stream: int | None) -> Any:
-        """A dense array beside `like`, for use on `stream` or, given None, on the current one."""
+    def traits(self, array: Any) -> Sequence[str]:
+        """Expressions for all that `describe` looks at, but for the address, the layout and the refusals."""
 
-    def address(self, array: Any) -> int:
-        addresses: list[int] = []
-        self.read(array, addresses)
-        return addresses[0]
+    def refusals(self, array: Any) -> Sequence[Refusal]:
+        return ()
 
-    def stream_getter(self) -> Callable[[Any], int]:
-        """A function of a GPU's number that gives the library's current stream there."""
-        return lambda ordinal: 0
+    @abstractmethod
+    def describe(self, name: str, array: Any) -> Array:
+        """Of an array that no refusal applies to."""
 
-    def guard(self, variable: str, array: Any, constant: Callable[[Any], str], *, is_first: bool) -> Guard | None:
-        """The test that `variable` is laid out as `array` is. `constant` names a value for the test to use.
+    @abstractmethod
+    def allocator(self, name: str, element: ElementType) -> Allocator:
+        """For the output of this name, or for "scratch"."""
 
-        A call's first argument has had its shape tested, and also tests what is the same for all of them.
+    def likeness(self, arrays: Sequence[Any], shapes: Sizes, strides: Sizes) -> Callable[..., bool] | None:
+        """A quick test of as many arrays, if the library has one. It may fail for no reason, but those that pass have
+        the types and traits of these, and these extents and strides, where None stands for any.
         """
         return None
 
-    def acquire(self, array: Any, stream: int) -> Any:
-        """Makes `stream` wait for the array's pending work. The result goes to `publish`."""
+    def stream_getter(self) -> Callable[[Any], int] | None:
+        """A function of a GPU's number that gives the library's current stream there, if it has one."""
         return None
 
-    def publish(self, acquired: Any, array: Any, stream: int, *, is_new: bool) -> Any:
-        """After a launch on `stream`: the array, such that the library's later work waits for the launch."""
-        return array
+    def evaluate(self, expression: str, array: Any) -> Any:
+        return _compiled(type(self), expression)(array)
 
-    def _array(
-        self,
-        name: str,
-        address: int,
-        dtype: Any,
-        shape: Sequence[int],
-        byte_strides: Sequence[int],
-        ordinal: int | None,
-        writable: bool = True,
-    ) -> Array:
+    def _array(self, name: str, array: Any, dtype: Any, ordinal: int | None, writable: bool = True) -> Array:
         element = element_type(dtype, name)
-        strides = [stride if extent > 1 else 0 for extent, stride in zip(shape, byte_strides, strict=True)]
-        if address % element.size or any(stride % element.size for stride in strides):
+        address = self.evaluate(self.address, array)
+        shape = tuple(self.evaluate(self.shape, array))
+        unit = element.size if self.strides_in_bytes else 1
+        axes = zip(shape, self.evaluate(self.strides, array), strict=True)
+        strides = [stride if extent > 1 else 0 for extent, stride in axes]
+        if address % element.size or any(stride % unit for stride in strides):
             raise ArgumentError(
                 f"{name} is not aligned: its address and strides must be multiples of {element.size} bytes"
             )
         alignment = min(address & -address or 16, 16)
-        tensor = Tensor(element, tuple(shape), tuple(stride // element.size for stride in strides), alignment)
-        return Array(tensor, ordinal, writable, self)
+        tensor = Tensor(element, shape, tuple(stride // unit for stride in strides), alignment)
+        return Array(self, tensor, address, ordinal, writable)
 
 
-def no_room(place: object, tensor: Tensor) -> TooLargeError:
-    return TooLargeError(f"{place} has no room for an output of {tensor.nbytes:,} bytes")
+@cache
+def _compiled(library: type[Library], expression: str) -> Callable[[Any], Any]:
+    text = expression.format(x="x", address=library.address.format(x="x"))
+    return eval(f"lambda x: {text}", dict(library.scope))
+
+
+def no_memory(condition: str) -> Refusal:
+    return Refusal(condition, ArgumentError, "{name} has no memory behind it, as after its storage has been freed")
+
+
+def no_room(place: object, element: ElementType, shape: Sequence[int]) -> TooLargeError:
+    return TooLargeError(f"{place} has no room for an output of {Tensor.dense(element, shape).nbytes:,} bytes")
 
 
 class StreamHandle(NamedTuple):

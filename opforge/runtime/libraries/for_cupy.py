@@ -1,11 +1,11 @@
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Any
 
 import cupy
 
-from opforge.generator import Tensor
-from opforge.runtime.libraries.base import Array, Library, StreamHandle, no_room
+from opforge.generator.elements import ElementType
+from opforge.runtime.libraries.base import Allocator, Array, Library, Refusal, StreamHandle, no_memory, no_room
 
 
 def cupy_stream(stream: int) -> Any:
@@ -15,19 +15,26 @@ def cupy_stream(stream: int) -> Any:
 
 
 class Adapter(Library):
-    def read(self, array: Any, addresses: list[int]) -> object:
-        addresses.append(address := array.data.ptr)
-        return "cupy", array.shape, array.strides, array.dtype, address & 15, array.data.device_id
+    address = "{x}.data.ptr"
+
+    def traits(self, array: Any) -> Sequence[str]:
+        return "{x}.dtype", "{x}.data.device_id"
+
+    def refusals(self, array: Any) -> Sequence[Refusal]:
+        return (no_memory("not {address} and {x}.size"),)
 
     def describe(self, name: str, array: Any) -> Array:
-        return self._array(name, array.data.ptr, array.dtype, array.shape, array.strides, array.device.id)
+        return self._array(name, array, array.dtype, array.device.id)
 
-    def empty(self, like: Any, tensor: Tensor, stream: int | None) -> Any:
-        try:
-            with like.device, nullcontext() if stream is None else cupy_stream(stream):
-                return cupy.empty(tensor.shape, tensor.element.dtype)
-        except MemoryError:
-            raise no_room(like.device, tensor) from None
+    def allocator(self, name: str, element: ElementType) -> Allocator:
+        def empty(like: Any, shape: tuple[int, ...], stream: int | None) -> Any:
+            try:
+                with like.device, nullcontext() if stream is None else cupy_stream(stream):
+                    return cupy.empty(shape, element.dtype)
+            except MemoryError:
+                raise no_room(like.device, element, shape) from None
+
+        return empty
 
     def stream_getter(self) -> Callable[[Any], int]:
         return lambda ordinal: cupy.cuda.get_current_stream(ordinal).ptr

@@ -1,28 +1,36 @@
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from opforge.errors import ArgumentTypeError
-from opforge.generator import Tensor
-from opforge.runtime.device import host_is_forced
-from opforge.runtime.libraries.base import Array, Library, no_room
+from opforge.generator.elements import ElementType
+from opforge.runtime.libraries.base import Allocator, Array, Library, Refusal, no_room
+
+_MASKED = Refusal(
+    "hasattr({x}, 'mask')",
+    ArgumentTypeError,
+    "{name} is a masked array, whose mask would be ignored; pass {name}.filled()",
+)
 
 
 class Adapter(Library):
-    def read(self, array: np.ndarray, addresses: list[int]) -> object:
-        addresses.append(address := array.ctypes.data)
-        layout = array.shape, array.strides, array.dtype, address & 15
-        return type(array), layout, array.flags.writeable, host_is_forced()
+    address = "{x}.ctypes.data"
+
+    def traits(self, array: np.ndarray) -> Sequence[str]:
+        return "{x}.dtype", "{x}.flags.writeable"
+
+    def refusals(self, array: np.ndarray) -> Sequence[Refusal]:
+        return (_MASKED,)
 
     def describe(self, name: str, array: np.ndarray) -> Array:
-        if hasattr(array, "mask"):
-            raise ArgumentTypeError(f"{name} is a masked array, whose mask would be ignored; pass {name}.filled()")
-        return self._array(
-            name, array.ctypes.data, array.dtype, array.shape, array.strides, None, array.flags.writeable
-        )
+        return self._array(name, array, array.dtype, None, array.flags.writeable)
 
-    def empty(self, like: Any, tensor: Tensor, stream: int | None) -> Any:
-        try:
-            return np.empty(tensor.shape, tensor.element.dtype)
-        except (MemoryError, ValueError):
-            raise no_room("the host", tensor) from None
+    def allocator(self, name: str, element: ElementType) -> Allocator:
+        def empty(like: Any, shape: tuple[int, ...], stream: int | None) -> np.ndarray:
+            try:
+                return np.empty(shape, element.dtype)
+            except (MemoryError, ValueError):
+                raise no_room("the host", element, shape) from None
+
+        return empty

@@ -1,10 +1,11 @@
 """A team as an operation's argument: memory that stays on its device, and calls that must not overlap."""
 
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
 
 from opforge.errors import ArgumentError
-from opforge.generator import Tensor
-from opforge.runtime.libraries.base import Array, Library
+from opforge.generator.elements import ElementType
+from opforge.runtime.libraries.base import Allocator, Array, Library
 from opforge.runtime.peers import Seat
 
 
@@ -21,30 +22,34 @@ def _is_ordered_here(seat: Seat, stream: int) -> bool:
     return not gpu.is_host and seat.layout is seat.peers.layout and not gpu.is_capturing(stream)
 
 
-class Adapter(Library):
-    has_current_stream = False
+def _wait_for_last_call(team: Any, stream: int) -> None:
+    seat = team._seat
+    if seat.stream not in (None, stream) and _is_ordered_here(seat, stream):
+        seat.finished.hold_back(stream)
 
-    def read(self, team: Any, addresses: list[int]) -> object:
-        seat = _seat(team)
-        addresses.append(seat.peers.address)
-        return seat.layout, seat.peers.device
+
+def _note_call(team: Any, stream: int) -> None:
+    seat = _seat(team)  # A call on host arrays has finished by now, so this raises its own fault.
+    if _is_ordered_here(seat, stream):
+        gpu: Any = seat.peers.device
+        seat.finished = seat.finished.move(stream) if seat.finished else gpu.record(stream)
+        seat.stream = stream
+
+
+class Adapter(Library):
+    address = "seat_of({x}).peers.address"
+    shape = strides = "()"
+    scope: ClassVar[Mapping[str, Any]] = {"seat_of": _seat}
+    before_launch = staticmethod(_wait_for_last_call)
+    after_launch = staticmethod(_note_call)
+
+    def traits(self, team: Any) -> Sequence[str]:
+        return "{x}._seat.layout_text", "{x}._seat.peers.device"
 
     def describe(self, name: str, team: Any) -> Array:
         seat = _seat(team)
-        return Array(seat.layout, seat.peers.device.ordinal, True, self, seat.peers.device)
+        device = seat.peers.device
+        return Array(self, seat.layout, seat.peers.address, device.ordinal, home=device)
 
-    def empty(self, like: Any, tensor: Tensor, stream: int | None) -> Any:
+    def allocator(self, name: str, element: ElementType) -> Allocator:
         raise TypeError("outputs are allocated beside an array")
-
-    def acquire(self, team: Any, stream: int) -> Any:
-        seat = _seat(team)
-        if (ordered := _is_ordered_here(seat, stream)) and seat.stream not in (None, stream):
-            seat.finished.hold_back(stream)
-        return ordered
-
-    def publish(self, ordered: bool, team: Any, stream: int, *, is_new: bool) -> Any:
-        seat = _seat(team)  # A call on host arrays has finished by now, so this raises its own fault.
-        if ordered:
-            gpu: Any = seat.peers.device
-            seat.stream, seat.finished = stream, seat.finished.move(stream) if seat.finished else gpu.record(stream)
-        return team

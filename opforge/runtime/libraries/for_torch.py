@@ -1,16 +1,49 @@
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from functools import cache
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch.autograd import forward_ad
 
 from opforge.errors import ArgumentError, ArgumentTypeError
-from opforge.generator import Tensor
 from opforge.generator.elements import ElementType
-from opforge.runtime.device import host_is_forced
-from opforge.runtime.libraries.base import Array, Guard, Library, no_room
+from opforge.runtime.libraries import torch_private as private
+from opforge.runtime.libraries.base import Allocator, Array, Library, Refusal, Sizes, no_memory, no_room
+
+NEEDS_GRADIENT = "{name} requires a gradient, and opforge records none; pass {name}.detach(), or call under no_grad()"
+_TRACED = "{name} is being traced or transformed; of torch's tracers, use torch.compile or torch.export"
+_LAZY = "{name} is a lazily conjugated or negated view; pass {name}.resolve_conj().resolve_neg()"
+
+_REFUSALS = (
+    # These tracers record torch's own ops as they run, and so would miss the launch.
+    Refusal("torch.jit.is_tracing()", ArgumentTypeError, _TRACED, is_seen_by_likeness=True),
+    Refusal("may_have_function_mode() and fx_is_tracing()", ArgumentTypeError, _TRACED),
+    Refusal("torch.func.debug_unwrap({x}) is not {x}", ArgumentTypeError, _TRACED, is_fixed=True),
+    Refusal(
+        "type({x}).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or {x}.is_nested",
+        ArgumentTypeError,
+        "{name} is a {x.__class__.__name__} with no plain memory; pass an ordinary tensor",
+        is_fixed=True,
+    ),
+    Refusal(
+        "not ({x}.is_cuda or {x}.is_cpu) or {x}.layout != torch.strided",
+        ArgumentError,
+        "{name} is a {x.layout} tensor on {x.device}; pass a strided cuda or cpu tensor",
+        is_fixed=True,
+    ),
+    Refusal(
+        private.MAY_HAVE_TANGENTS + " and forward_ad.unpack_dual({x}).tangent is not None",
+        ArgumentError,
+        NEEDS_GRADIENT,
+    ),
+    Refusal("{x}.is_neg()", ArgumentError, _LAZY, is_seen_by_likeness=True),
+    Refusal("{x}.is_conj()", ArgumentError, _LAZY, is_seen_by_likeness=True),
+    # A view of a null storage has its offset for an address. Real addresses are nearly always above 1 TiB.
+    no_memory("{address} < 1 << 40 and {address} == {x}.storage_offset() * {x}.itemsize and {x}.numel()"),
+)
+_GRADIENT = Refusal("{x}.requires_grad and torch.is_grad_enabled()", ArgumentError, NEEDS_GRADIENT)
 
 
 @cache
@@ -26,86 +59,54 @@ def on_stream(stream: int | None, like: Any) -> Any:
     )
 
 
-def gradient_refusal(name: str) -> ArgumentError:
-    return ArgumentError(
-        f"{name} requires a gradient, and opforge records none; pass {name}.detach(), or call under no_grad()"
-    )
-
-
-def _needs_gradient(array: Any) -> bool:
-    is_dual = forward_ad._current_level >= 0 and forward_ad.unpack_dual(array).tangent is not None
-    return is_dual or (array.requires_grad and torch.is_grad_enabled())
-
-
-def _is_being_traced() -> bool:
-    """By a tracer that records torch's own ops as they run, and so would miss the launch."""
-    by_fx = _dispatch_modes() and torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
-    return by_fx or torch._C._get_tracing_state() is not None
-
-
-_dispatch_modes = torch._C._len_torch_dispatch_stack
+def _fx_is_tracing() -> bool:
+    # Importing it takes a second, and nothing can be tracing before that.
+    tracer = sys.modules.get("torch.fx.experimental.proxy_tensor")
+    return tracer is not None and tracer.get_proxy_mode() is not None
 
 
 class Adapter(Library):
+    address = "{x}.data_ptr()"
+    strides = "{x}.stride()"
+    strides_in_bytes = False
+    scope: ClassVar[Mapping[str, Any]] = {
+        "torch": torch,
+        "forward_ad": forward_ad,
+        "fx_is_tracing": _fx_is_tracing,
+        "may_have_function_mode": private.may_have_function_mode,
+    }
     # Autograd goes by this counter to notice that a tensor which it saved has been overwritten.
-    mark_written = staticmethod(torch._C._increment_version)
-    moves_memory = True
+    mark_written = staticmethod(private.increment_version)
 
-    def read(self, array: Any, addresses: list[int]) -> object:
-        addresses.append(address := array.data_ptr())
-        layout = array.shape, array.stride(), array.dtype, address & 15
-        place = array.get_device() if array.is_cuda else (array.device, host_is_forced())
-        return type(array), layout, place, _needs_gradient(array), array.is_conj() or array.is_neg(), _is_being_traced()
+    def traits(self, array: Any) -> Sequence[str]:
+        return "{x}.dtype", "{x}.device"
 
-    def guard(self, variable: str, array: Any, constant: Callable[[Any], str], *, is_first: bool) -> Guard:
-        on_host = f"{variable}.is_cpu and {constant(host_is_forced)}() == {host_is_forced()}"
-        tests = [
-            f"type({variable}) is {constant(type(array))}",
-            f"{variable}.dtype is {constant(array.dtype)}",
-            f"{variable}.get_device() == {array.get_device()}" if array.is_cuda else on_host,
-            *[f"{variable}.shape == {constant(array.shape)}"] * (not is_first),
-            f"{variable}.stride() == {constant(array.stride())}",
-            f"not ({variable}.requires_grad and {constant(torch.is_grad_enabled)}())",
-            *[f"{constant(forward_ad)}._current_level < 0 and not {constant(_dispatch_modes)}()"] * is_first,
-            *[f"not {variable}.is_conj()"] * array.is_complex(),
-            # A negated view is the imaginary part of a conjugate, so it never has a stride of 1.
-            *[f"not {variable}.is_neg()"] * (1 not in array.stride()),
-        ]
-        return Guard(" and ".join(tests), f"{variable}.data_ptr()", array.data_ptr() & 15)
+    def refusals(self, array: Any) -> Sequence[Refusal]:
+        return *_REFUSALS, _GRADIENT._replace(is_seen_by_likeness=not array.requires_grad)
+
+    def likeness(self, arrays: Sequence[Any], shapes: Sizes, strides: Sizes) -> Callable[..., bool] | None:
+        return private.tensor_guard(arrays, shapes, strides)
 
     def describe(self, name: str, array: Any) -> Array:
-        if _is_being_traced() or torch._C._functorch.is_functorch_wrapped_tensor(array):
-            raise ArgumentTypeError(f"{name} is being traced or transformed; of torch's tracers, use torch.compile")
-        if type(array).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or array.is_nested:
-            raise ArgumentTypeError(f"{name} is a {type(array).__name__} with no plain memory; pass an ordinary tensor")
-        if array.device.type not in ("cuda", "cpu") or array.layout != torch.strided:
-            raise ArgumentError(
-                f"{name} is a {array.layout} tensor on {array.device}; pass a strided cuda or cpu tensor"
-            )
-        if _needs_gradient(array):
-            raise gradient_refusal(name)
-        if array.is_conj() or array.is_neg():
-            raise ArgumentError(
-                f"{name} is a lazily conjugated or negated view; pass {name}.resolve_conj().resolve_neg()"
-            )
-        strides = [stride * array.element_size() for stride in array.stride()]
-        return self._array(name, array.data_ptr(), array.dtype, array.shape, strides, array.device.index)
+        return self._array(name, array, array.dtype, array.device.index if array.is_cuda else None)
 
-    def empty(self, like: Any, tensor: Tensor, stream: int | None) -> Any:
-        try:
-            if stream is None or not like.is_cuda:
-                return like.new_empty(tensor.shape, dtype=torch_dtype(tensor.element))
-            # torch's allocator reuses a block in the order of the stream that it was allocated on.
-            with on_stream(stream, like):
-                return like.new_empty(tensor.shape, dtype=torch_dtype(tensor.element))
-        except RuntimeError as error:
-            if like.is_cuda and not isinstance(error, torch.OutOfMemoryError):
-                raise
-            raise no_room(like.device, tensor) from None
+    def allocator(self, name: str, element: ElementType) -> Allocator:
+        dtype = torch_dtype(element)
 
-    def address(self, array: Any) -> int:
-        return array.data_ptr()
+        def empty(like: Any, shape: tuple[int, ...], stream: int | None) -> Any:
+            # By keyword, the size is parsed a microsecond sooner.
+            try:
+                if stream is None:
+                    return like.new_empty(size=shape, dtype=dtype)
+                # torch's allocator reuses a block in the order of the stream that it was allocated on.
+                with on_stream(stream, like):
+                    return like.new_empty(size=shape, dtype=dtype)
+            except RuntimeError as error:
+                if like.is_cuda and not isinstance(error, torch.OutOfMemoryError):
+                    raise
+                raise no_room(like.device, element, shape) from None
+
+        return empty
 
     def stream_getter(self) -> Callable[[Any], int]:
-        # What torch's own generated code calls: the public current_stream() costs more than a launch.
-        return torch._C._cuda_getCurrentRawStream
+        return private.current_stream
