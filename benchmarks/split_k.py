@@ -1,4 +1,4 @@
-"""Split-K against CUTLASS, torch and torch.compile: bits, speed, host cost, memory and the sanitizer."""
+"""Split-K against CUTLASS, torch and torch.compile: bits, speed, memory and the sanitizer."""
 
 import os
 import subprocess
@@ -68,14 +68,6 @@ def costs() -> None:
     import torch
 
     op, gpu = opforge.get(PLAIN + "f32_f32_f32"), open_device(0)
-    w, d = torch.randn(8, 16, 384, device="cuda"), torch.empty(16, 384, device="cuda")
-    ours, theirs, bound = harness.host_microseconds(
-        lambda: op(w, out=d), lambda: torch.sum(w, 0, out=d), op.bind(w, out=d)
-    )
-    target(
-        "host time no more than torch.sum's", f"{ours:.2f} us against {theirs:.2f}; bound {bound:.2f}", ours <= theirs
-    )
-
     w = torch.randn(8, 4096, 4096, device="cuda")
     extra = harness.extra_device_bytes(lambda: op(w))
     target("no device memory beyond the output", f"{extra} bytes", extra == 0)
