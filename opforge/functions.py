@@ -8,13 +8,13 @@ import numpy as np
 from opforge.errors import ArgumentError, CompileError, unknown_name
 from opforge.families import axis_reduce, split_k
 from opforge.families import cast_transpose as casts
-from opforge.families.activations import ACTIVATIONS, user_activation
+from opforge.families.activations import add_activation, find_activation, user_activation
 from opforge.generator import render
-from opforge.manifest.choosing import call_chosen, dtype_of, output_dtype, refuses_unknown_keywords
+from opforge.manifest.choosing import call_chosen, dtype_of, forget_choices, output_dtype, refuses_unknown_keywords
 from opforge.manifest.compile_log import may_compile
 from opforge.manifest.compilers import compile_for_gpu
 from opforge.manifest.operation import Operation
-from opforge.manifest.registry import MANIFEST, families
+from opforge.manifest.registry import MANIFEST, families, relist_operations
 
 # The libraries share no types, and opforge imports none of them.
 Array: TypeAlias = Any
@@ -65,7 +65,7 @@ def split_k_reduce(
     Args:
         workspace: The partitions: (partitions, n), (partitions, m, n) or (partitions, batch, m, n).
         out_dtype: The output's type; else that of `out`, else the workspace's.
-        activation: Its name, such as "gelu". "swiglu" halves the width.
+        activation: Its name, such as "gelu". A gate, such as "swiglu", halves the width.
         axis: Where the partitions are.
         source: Of the output's type and shape. It may be `out` itself.
         alpha: A number, or a one-element array of the accumulator's type.
@@ -262,7 +262,11 @@ def register_activation(name: str, *, cuda: str, reference: Callable[[np.ndarray
             compile_for_gpu(render.expression_probe(activation.cuda), 90)
     except CompileError as error:
         raise ArgumentError(f"activation {name}: its expression does not compile:\n{error.log}") from None
-    ACTIVATIONS[name] = activation
+    replaces_ours = find_activation(name) is not None
+    add_activation(activation)
+    if replaces_ours:
+        relist_operations(name)
+        forget_choices()
     MANIFEST.find()  # Lists the new operations, which torch.compile could not do while tracing.
 
 

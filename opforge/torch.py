@@ -133,12 +133,16 @@ def _spec_text(*parts: Any) -> str:
 
 
 class _Spec(NamedTuple):
-    dispatcher: Dispatcher
+    key: str
     changing: tuple[str, ...]
     """The scalars that come first among the tensors, on the host."""
     names: tuple[str, ...]
     """Of the tensors, the reals and the integers, in that order."""
     constants: dict[str, Any]
+
+    @property
+    def dispatcher(self) -> Dispatcher:
+        return operation_by_key(self.key)._dispatcher
 
     def keywords(self, tensors: Sequence[Any], reals: Sequence[float], integers: Sequence[int]) -> dict[str, Any]:
         return dict(zip(self.names, (*tensors, *reals, *integers), strict=True), **self.constants)
@@ -153,7 +157,7 @@ def _parsed(text: str) -> _Spec:
     if version != _SPEC_VERSION:
         raise ArgumentError(f"the program's calls have version {version}, and this opforge reads {_SPEC_VERSION}")
     key, changing, tensors, reals, integers, constants = parts
-    return _Spec(operation_by_key(key)._dispatcher, changing, changing + tensors + reals + integers, dict(constants))
+    return _Spec(key, changing, changing + tensors + reals + integers, dict(constants))
 
 
 def _run(text: str, tensors: list[Any], reals: list[float], integers: list[int]) -> Any:

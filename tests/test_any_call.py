@@ -20,7 +20,7 @@ from opforge.profiler.workspace import Workspace
 BATCH = 40
 MOST_ELEMENTS = MOST_THREADS = 150_000
 SPECIALS = (0.0, -0.0, math.nan, 448, 465, 1e-7, 1e-38, 1e-42)
-# In some type. swiglu does without: where silu underflows, its product with an infinity may be NaN or infinite.
+# In some type. A gate does without: where its function underflows, its product with an infinity may be NaN or infinite.
 INFINITE = (math.inf, -math.inf, 65504)
 
 
@@ -35,7 +35,7 @@ class WithSpecialValues(Workspace):
         if span.size > 1 and self.problem.tensors[name].element.category == "real" and seed[0] % 2:
             with np.errstate(all="ignore"):
                 span[rng.integers(span.size, size=4)] = rng.choice(
-                    SPECIALS + INFINITE * ("swiglu" not in self.definition.name), 4
+                    SPECIALS + INFINITE * ("glu_" not in self.definition.name), 4
                 )
 
 

@@ -247,6 +247,7 @@ def test_a_registered_activation_is_fused_too_and_may_share_a_name_with_ours(pyt
         result = opforge.cast_transpose(x, activation="shifted", dbias=True)
         assert result.amax == 1 and (result.dbias == 3).all()
         assert opforge.split_k_reduce(x, activation="qgelu")[0] == -7
+        assert "x + 5" not in opforge.get("cast_transpose_qgelu_f32_e4m3").source()
         opforge.cast_transpose(x, activation="dgelu")
     """
     assert "register dgelu under another name" in python("-c", code, status=1).stderr

@@ -6,12 +6,13 @@ from helpers import PLAIN, assert_same_bits, dtype, random, reference
 
 import opforge
 from opforge import split_k_reduce
-from opforge.families.activations import ACTIVATIONS
+from opforge.families.activations import BUILT_IN, activations
+from opforge.families.torch_activations import in_torch
 from opforge.manifest import loader
 from opforge.manifest.operation import definition_of
 from opforge.profiler.check import Selection, run_checks
 
-BUILT_IN = list(ACTIVATIONS)
+UNGATED = [name for name, activation in BUILT_IN.items() if not activation.gated]
 W = np.ones((2, 3, 8), np.float32)
 
 
@@ -52,12 +53,12 @@ def test_all_configurations_of_a_smooth_epilogue_agree_bit_for_bit(device, name)
 
 
 @pytest.mark.parametrize("name", ["f32", "f64"])
-@pytest.mark.parametrize("activation", BUILT_IN)
+@pytest.mark.parametrize("activation", UNGATED)
 def test_an_activation_is_within_its_bound_over_the_whole_range(device, activation, name):
-    largest = np.finfo(dtype(name)).max
+    largest = np.finfo(dtype(name)).max ** (0.49 if activation == "srelu" else 1)
     scales = np.geomspace(1e-37, largest / 2, 3000)
     x = np.concatenate([np.linspace(-20, 20, 40001), scales, -scales, [largest, -largest]]).astype(dtype(name))
-    got, entry = through(activation, x, name), ACTIVATIONS[activation]
+    got, entry = through(activation, x, name), BUILT_IN[activation]
     assert np.isfinite(got).all()
     if entry.exact:
         assert_same_bits(got, reference(opforge.get(f"{PLAIN}{activation}_{name}_{name}_{name}"), workspace=x[None]))
@@ -72,12 +73,9 @@ def test_an_activation_is_within_its_bound_over_the_whole_range(device, activati
 @pytest.mark.parametrize("activation", BUILT_IN)
 def test_the_references_are_torchs_functions(activation):
     torch = pytest.importorskip("torch")
-    x, parameters = np.linspace(-12, 12, 4801), ACTIVATIONS[activation].parameters
-    theirs = {
-        "gelu_tanh": lambda x: torch.nn.functional.gelu(x, approximate="tanh"),
-        "clamp": lambda x: x.clamp(*parameters.values()),
-    }.get(activation) or getattr(torch.nn.functional, activation)
-    np.testing.assert_allclose(ACTIVATIONS[activation].reference(x, **parameters), theirs(torch.tensor(x)), atol=1e-14)
+    x, entry = np.linspace(-12, 12, 4801), BUILT_IN[activation]
+    theirs = in_torch(entry)(torch.tensor(np.append(x, np.ones_like(x)) if entry.gated else x), **entry.parameters)
+    np.testing.assert_allclose(entry.reference(x, **entry.parameters), theirs, atol=1e-14)
 
 
 def test_known_values(device):
@@ -85,6 +83,8 @@ def test_known_values(device):
     assert through("leaky_relu", [-4, 4], negative_slope=0.25).tolist() == [-1, 4]
     assert through("clamp", [-4, 1, 9], lower_bound=0, upper_bound=6).tolist() == [0, 1, 6]
     assert through("swiglu", [40, 0, 3, 5]).tolist() == [120, 0]
+    assert through("geglu", [1, 2]) == pytest.approx(1.6826895, abs=1e-5)
+    assert through("geglu_tanh", [1, 2]) == pytest.approx(1.6823840, abs=1e-5)
 
 
 @pytest.mark.parametrize("name", ["f16", "f32"])
@@ -153,6 +153,7 @@ def test_a_wrong_epilogue_argument_is_named(workspace, keywords, kind, message):
     ("name", "cuda", "twin", "message"),
     [
         ("relu", "x", abs, "'relu' is already taken"),
+        ("swiglu", "x", abs, "'swiglu' is already taken"),
         ("Soft sign", "x", abs, "lower-case"),
         ("mine", "x / (1 + absolute(x))", abs, r'(?s)mine.*expression\(1\): error: identifier "absolute".*x / \(1'),
         ("mine", "x; } void other() { return", abs, "one expression"),
@@ -164,4 +165,21 @@ def test_a_wrong_epilogue_argument_is_named(workspace, keywords, kind, message):
 def test_a_bad_activation_is_not_registered(name, cuda, twin, message):
     with pytest.raises(ValueError, match=message):
         opforge.register_activation(name, cuda=cuda, reference=twin)
-    assert list(ACTIVATIONS) == BUILT_IN
+    assert activations() == list(BUILT_IN.values())
+
+
+def test_a_program_that_registers_a_replaceable_name_gets_its_own_function(python):
+    code = """if True:
+        import pickle, numpy as np, opforge
+        name, w = "reduce_add_linear_combination_geglu_f32_f32_f32", np.array([[40, 2]], np.float32)
+        ours, other_manifest = opforge.get(name), opforge.Manifest()
+        assert opforge.split_k_reduce(w, activation="geglu").tolist() == [80]
+        opforge.register_activation("geglu", cuda="x + 5", reference=lambda x: x + 5)
+        assert opforge.split_k_reduce(w, activation="geglu").tolist() == [45, 7]
+        for op in (opforge.get(name), other_manifest.get(name), pickle.loads(pickle.dumps(opforge.get(name)))):
+            assert op(w).tolist() == [45, 7]
+        assert "x + 5" in opforge.get("tile_split_k_allreduce_geglu_f32_f32_f32").source()
+        assert ours(w).tolist() == [80]
+        opforge.register_activation("geglu", cuda="x", reference=abs)
+    """
+    assert "'geglu' is already taken" in python("-c", code, status=1).stderr

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,10 @@ class Activation:
     f64_error: float = 2.0**-48
     derivative: Callable[[np.ndarray], np.ndarray] | None = None
     """The twin of `d<name>` in common/derivatives.cuh."""
+    gated: bool = False
+    """If so, the result is f(left half) * right half, where `cuda` and `reference` are f."""
+    replaceable: bool = False
+    """Whether a program may register this name, and so put its own function in this one's place."""
 
     def error_bound(self, dtype: np.dtype) -> float:
         """The result y is within this times 1 + |y| of the true value."""
@@ -71,9 +75,18 @@ def _sigmoid_gated(name: str, linear: float, cubic: float = 0) -> Activation:
     return Activation(name, f"{name}(x)", lambda x: _gated(x, _sigmoid(inner(x))), derivative=slope)
 
 
-ACTIVATIONS = {
+def _gate(name: str, function: Activation, *, replaceable: bool = False) -> Activation:
+    return replace(function, name=name, gated=True, derivative=None, replaceable=replaceable)
+
+
+_GELU = Activation("gelu", "gelu(x)", lambda x: _gated(x, _normal_cdf(x)), derivative=_gelu_slope)
+_GELU_TANH = _sigmoid_gated("gelu_tanh", math.sqrt(8 / math.pi), 0.044715)
+_SILU = _sigmoid_gated("silu", 1)
+
+BUILT_IN = {
     activation.name: activation
     for activation in (
+        _gate("swiglu", _SILU),
         Activation(
             "relu",
             "relu(x)",
@@ -81,9 +94,9 @@ ACTIVATIONS = {
             exact=True,
             derivative=lambda x: np.heaviside(x, x.dtype.type(0)),
         ),
-        Activation("gelu", "gelu(x)", lambda x: _gated(x, _normal_cdf(x)), derivative=_gelu_slope),
-        _sigmoid_gated("gelu_tanh", math.sqrt(8 / math.pi), 0.044715),
-        _sigmoid_gated("silu", 1),
+        _GELU,
+        _GELU_TANH,
+        _SILU,
         Activation("sigmoid", "sigmoid(x)", _sigmoid),
         Activation("tanh", "tanh(x)", np.tanh),
         Activation("hardswish", "hardswish(x)", lambda x: _gated(x, _clamp(x + 3, 0, 6) * (1 / 6)), exact=True),
@@ -101,34 +114,49 @@ ACTIVATIONS = {
             exact=True,
             parameters={"lower_bound": -math.inf, "upper_bound": math.inf},
         ),
-    )
-}
-GATED = {"swiglu": ACTIVATIONS["silu"]}
-"""These give f(left half) * right half."""
-# qgelu and srelu are not in ACTIVATIONS, since programs are free to register those names.
-DIFFERENTIABLE = {
-    activation.name: activation
-    for activation in (
-        *(each for each in ACTIVATIONS.values() if each.derivative),
-        _sigmoid_gated("qgelu", 1.702),
+        # Programs may have registered any name but those above, so every further entry is replaceable.
+        _gate("geglu", _GELU, replaceable=True),
+        _gate("geglu_tanh", _GELU_TANH, replaceable=True),
+        replace(_sigmoid_gated("qgelu", 1.702), replaceable=True),
         Activation(
-            "srelu", "srelu(x)", lambda x: _at_least(x, 0) ** 2, exact=True, derivative=lambda x: 2 * _at_least(x, 0)
+            "srelu",
+            "srelu(x)",
+            lambda x: _at_least(x, 0) ** 2,
+            exact=True,
+            derivative=lambda x: 2 * _at_least(x, 0),
+            replaceable=True,
         ),
     )
 }
-_BUILT_IN = frozenset(ACTIVATIONS)
+_TABLE = dict(BUILT_IN)
 
 
-def registered() -> list[Activation]:
-    """Users' own."""
-    return [activation for name, activation in ACTIVATIONS.items() if name not in _BUILT_IN]
+def find_activation(name: Any) -> Activation | None:
+    """What `name` means now. A registration can change that, so key a cache by the result and not by the name."""
+    return _TABLE.get(name) if isinstance(name, str) else None
+
+
+def activation_names() -> list[str]:
+    return list(_TABLE)
+
+
+def activations() -> list[Activation]:
+    return list(_TABLE.values())
+
+
+def is_built_in(activation: Activation) -> bool:
+    return BUILT_IN.get(activation.name) is activation
+
+
+def add_activation(activation: Activation) -> None:
+    _TABLE[activation.name] = activation
 
 
 def user_activation(name: Any, cuda: Any, reference: Any) -> Activation:
     """Checks all that can be checked without a compiler."""
     if not (isinstance(name, str) and re.fullmatch(r"[a-z][a-z0-9_]{0,39}", name)):
         raise ArgumentError(f"name is {name!r}; use up to 40 lower-case letters, digits and underscores")
-    if name in ACTIVATIONS or name in GATED:
+    if name in _TABLE and not _TABLE[name].replaceable:
         raise ArgumentError(f"the activation name {name!r} is already taken")
     if not isinstance(cuda, str) or not callable(reference):
         raise ArgumentTypeError(f"activation {name}: cuda must be a string, and reference a function of a NumPy array")

@@ -38,6 +38,10 @@ def _operation(namer: Callable[..., str], dtype: Any, out_dtype: Any, *variant: 
     return MANIFEST.get(namer(dtype, output, *variant))
 
 
+def forget_choices() -> None:
+    _operation.cache_clear()
+
+
 def dtype_of(name: str, array: Any) -> Any:
     dtype = getattr(array, "dtype", None)
     if dtype is not None:

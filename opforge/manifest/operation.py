@@ -24,8 +24,11 @@ class Operation:
         self.configurations = tuple(definition.configurations)
         self._definition = definition
         self._dispatcher = Dispatcher(definition)
-        self._key = self.name
-        while OPERATIONS.setdefault(self._key, self)._definition is not definition:
+        self._take_key(self.name)
+
+    def _take_key(self, first_choice: str) -> None:
+        self._key = first_choice
+        while OPERATIONS.setdefault(self._key, self)._definition is not self._definition:
             self._key += "'"  # Another manifest has an operation of its own by this name.
 
     def __repr__(self) -> str:
@@ -52,6 +55,14 @@ class Operation:
         """The CUDA text of a configuration, by default the first."""
         configuration = self.configurations[0] if config is None else named_configuration(self, config)
         return render.render(self._definition, configuration)
+
+
+def give_up_name(operation: Operation) -> None:
+    """Leaves the name to a successor, which pickles and exported programs then find. The operation keeps working."""
+    holder = OPERATIONS.get(operation.name)
+    if holder and holder._definition is operation._definition:
+        del OPERATIONS[operation.name]
+    operation._take_key(operation.name + "'")
 
 
 def operation_by_key(key: str) -> Operation:

@@ -2,11 +2,12 @@
 
 import re
 import threading
+from weakref import WeakSet
 
 from opforge.errors import ArgumentError, ArgumentTypeError, unknown_name
 from opforge.families import BUILT_IN
 from opforge.generator import Family
-from opforge.manifest.operation import Operation
+from opforge.manifest.operation import Operation, give_up_name
 from opforge.manifest.patterns import matches, split_patterns
 from opforge.runtime.locks import freed_on_fork
 
@@ -20,6 +21,7 @@ class Manifest:
         self._lock = freed_on_fork(threading.RLock())
         # Listed now, since torch.compile can trace a look-up but not the listing.
         self._refresh()
+        _MANIFESTS.add(self)
 
     def register(self, family: Family) -> None:
         if not isinstance(family, Family):
@@ -61,8 +63,23 @@ class Manifest:
                         self._operations[definition.name] = Operation(family.kind, definition)
             return self._operations
 
+    def _relist(self, word: str) -> None:
+        built_in_kinds = {family.kind for family in BUILT_IN}
+        with self._lock:
+            for name, operation in list(self._operations.items()):
+                if f"_{word}_" in name and operation.kind in built_in_kinds:
+                    give_up_name(self._operations.pop(name))
+            self._refresh()
 
+
+_MANIFESTS: WeakSet[Manifest] = WeakSet()
 MANIFEST = Manifest()
+
+
+def relist_operations(word: str) -> None:
+    """For a word with a new meaning: every manifest looks up again the built-in operations that are named with it."""
+    for manifest in list(_MANIFESTS):
+        manifest._relist(word)
 
 
 def families() -> dict[str, Family]:

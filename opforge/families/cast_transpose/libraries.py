@@ -3,31 +3,27 @@
 from collections.abc import Callable
 from typing import Any
 
-from opforge.errors import UnsupportedError
 from opforge.families.cast_transpose.formula import BLOCK, Formula
 from opforge.families.quantise import largest
+from opforge.families.torch_activations import in_torch
 
 
 def per_tensor(formula: Formula) -> Callable[..., None]:
     import torch
-    from torch.nn.functional import gelu, relu, silu
 
-    aten, limit = torch.ops.aten, largest(formula.output)
-    pairs: dict[str | None, tuple[Any, Any]] = {
-        None: (lambda x: x, None),
-        "relu": (relu, lambda grad, x: grad * (x > 0)),
-        "srelu": (lambda x: relu(x).square(), lambda grad, x: grad * 2 * relu(x)),
-        "gelu": (gelu, aten.gelu_backward),
-        "gelu_tanh": (
-            lambda x: gelu(x, approximate="tanh"),
-            lambda grad, x: aten.gelu_backward(grad, x, approximate="tanh"),
-        ),
-        "silu": (silu, aten.silu_backward),
-        "qgelu": (lambda x: x * torch.sigmoid(1.702 * x), lambda grad, x: aten.silu_backward(grad, 1.702 * x)),
+    aten = torch.ops.aten
+    backwards: dict[str, Any] = {
+        "relu": lambda grad, x: grad * (x > 0),
+        "srelu": lambda grad, x: grad * 2 * torch.relu(x),
+        "gelu": aten.gelu_backward,
+        "gelu_tanh": lambda grad, x: aten.gelu_backward(grad, x, approximate="tanh"),
+        "silu": aten.silu_backward,
+        "qgelu": lambda grad, x: aten.silu_backward(grad, 1.702 * x),
     }
-    if (name := formula.activation and formula.activation.name) not in pairs:
-        raise UnsupportedError(f"torch has no {name}")
-    (forward, backward), gated = pairs[name], formula.gated
+    forward = in_torch(formula.activation)
+    backward: Any = formula.activation and backwards[formula.activation.name]
+    limit = largest(formula.output)
+    gated = formula.gated
 
     def cast(
         x: Any,

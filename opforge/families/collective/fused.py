@@ -94,7 +94,7 @@ class Fused(Collective):
     def _as_one_rank(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """The call whose partitions are the ranks' sums."""
         workspace, weights, axis = inputs["workspace"], inputs.get("weights"), inputs.get("axis", 0)
-        plain_sum = replace(self.formula, output=F32, epilogue=None)
+        plain_sum = replace(self.formula, output=F32, activation=None)
         sums = np.empty((len(workspace), *np.delete(workspace.shape[1:], axis)), np.float32)
         for rank, own in enumerate(workspace):
             call = {"workspace": own, "axis": axis, "weights": None if weights is None else weights[rank]}

@@ -19,7 +19,8 @@ from opforge.generator.interval import Tolerance
 class SplitK(Definition):
     template = "split_k.cu.j2"
 
-    def __init__(self, formula: Formula) -> None:
+    def __init__(self, formula: Formula, sampled: bool) -> None:
+        self.sampled = sampled
         self.formula, self.name = formula, formula.name
         self.elements = (formula.workspace, formula.accumulator, formula.output)
         self.configurations = configurations(formula.workspace.size, formula.gated)
@@ -97,4 +98,9 @@ _definition = cache(SplitK)
 
 
 def definitions() -> Sequence[SplitK]:
-    return [_definition(formula) for formula in formulas()]
+    return [_definition(formula, _is_sampled(number, formula)) for number, formula in enumerate(formulas())]
+
+
+def _is_sampled(number: int, formula: Formula) -> bool:
+    """The first activations meet every triple of types, which leaves two triples enough for each further one."""
+    return not (formula.activation and formula.activation.replaceable) or number % 10 == 0

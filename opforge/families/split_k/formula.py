@@ -1,20 +1,21 @@
 """What a split-K operation computes: its types and its epilogue."""
 
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 from opforge.errors import ArgumentTypeError, unknown_name
-from opforge.families.activations import ACTIVATIONS, GATED, Activation
+from opforge.families.activations import Activation, activation_names, activations, find_activation
 from opforge.generator.elements import ELEMENT_TYPES, ElementType, element_type
 
 F32, F64 = ELEMENT_TYPES["f32"], ELEMENT_TYPES["f64"]
 # Where two have the same workspace and output, `split_k_reduce` takes the first.
-_TYPES = (
+_TYPE_NAMES = (
     *("f32_f32_f16", "f32_f32_f32", "f32_f32_bf16", "f16_f32_f16", "f16_f32_f32", "f16_f16_f16"),
     *("bf16_f32_bf16", "bf16_f32_f32", "f64_f64_f64", "cf32_cf32_cf32", "cf64_cf64_cf64", "s32_s32_s32"),
     *(f"{workspace}_f32_{output}" for workspace in ("f32", "f16", "bf16") for output in ("e4m3", "e5m2", "s8")),
 )
+_TYPES = [[ELEMENT_TYPES[name] for name in names.split("_")] for names in _TYPE_NAMES]
 
 
 @dataclass(frozen=True)
@@ -22,23 +23,23 @@ class Formula:
     workspace: ElementType
     accumulator: ElementType
     output: ElementType
-    epilogue: str | None = None
+    activation: Activation | None = None
+
+    @property
+    def epilogue(self) -> str | None:
+        return self.activation.name if self.activation else None
 
     @property
     def types(self) -> str:
         return f"{self.workspace}_{self.accumulator}_{self.output}"
 
-    @property
+    @cached_property
     def name(self) -> str:
         return f"reduce_add_linear_combination{f'_{self.epilogue}' if self.epilogue else ''}_{self.types}"
 
     @property
     def gated(self) -> bool:
-        return self.epilogue in GATED
-
-    @property
-    def activation(self) -> Activation | None:
-        return None if self.epilogue is None else (GATED if self.gated else ACTIVATIONS)[self.epilogue]
+        return self.activation is not None and self.activation.gated
 
     @property
     def real(self) -> ElementType:
@@ -55,27 +56,25 @@ class Formula:
 
 
 @cache
-def _formulas(epilogue: str | None) -> list[Formula]:
-    every = [
-        Formula(ELEMENT_TYPES[w], ELEMENT_TYPES[a], ELEMENT_TYPES[o], epilogue)
-        for w, a, o in (t.split("_") for t in _TYPES)
-    ]
-    return [formula for formula in every if epilogue is None or formula.accumulator.category == "real"]
+def _formulas(activation: Activation | None) -> list[Formula]:
+    offered = [types for types in _TYPES if activation is None or types[1].category == "real"]
+    return [Formula(workspace, accumulator, output, activation) for workspace, accumulator, output in offered]
 
 
 def formulas() -> list[Formula]:
-    return [formula for epilogue in (None, *GATED, *ACTIVATIONS) for formula in _formulas(epilogue)]
+    return [formula for activation in (None, *activations()) for formula in _formulas(activation)]
 
 
 def operation_name(dtype: Any, output: ElementType | None, activation: Any) -> str:
     """The operation that `split_k_reduce` runs."""
     workspace = element_type(dtype, "workspace")
     output = output or workspace
-    if activation is not None and activation not in (names := [*ACTIVATIONS, *GATED]):
-        raise unknown_name("activation", activation, names)
-    offered = [formula for formula in _formulas(activation) if formula.workspace is workspace]
+    function = find_activation(activation)
+    if activation is not None and function is None:
+        raise unknown_name("activation", activation, activation_names())
+    offered = [formula for formula in _formulas(function) if formula.workspace is workspace]
     if not offered:
-        known = ", ".join(dict.fromkeys(formula.workspace.name for formula in _formulas(activation)))
+        known = ", ".join(dict.fromkeys(formula.workspace.name for formula in _formulas(function)))
         taker = "split_k_reduce" if activation is None else f"the activation {activation}"
         raise ArgumentTypeError(f"workspace holds {workspace}; {taker} takes {known}")
     for formula in offered:

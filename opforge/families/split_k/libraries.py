@@ -5,22 +5,14 @@ from typing import Any
 
 from opforge.errors import UnsupportedError
 from opforge.families.split_k.formula import Formula
+from opforge.families.torch_activations import in_torch
 
 
 def with_torch(formula: Formula) -> Callable[..., None]:
     import torch
-    from torch.nn import functional
 
-    activations: dict[str | None, Callable[..., Any]] = {
-        None: lambda x: x,
-        "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
-        "swiglu": lambda x: functional.silu(x[..., : x.shape[-1] // 2]) * x[..., x.shape[-1] // 2 :],
-        "clamp": lambda x, lower_bound, upper_bound: x.clamp(lower_bound, upper_bound),
-        **{n: getattr(functional, n) for n in ("relu", "gelu", "silu", "sigmoid", "tanh", "hardswish", "leaky_relu")},
-    }
-    if formula.epilogue not in activations:
-        raise UnsupportedError(f"torch has no {formula.epilogue}")
-    activate, accumulator = activations[formula.epilogue], getattr(torch, formula.accumulator.dtype.name)
+    activate = in_torch(formula.activation)
+    accumulator = getattr(torch, formula.accumulator.dtype.name)
     bare = formula.output is formula.workspace and formula.epilogue is None
     integer = formula.output.category == "integer"
 

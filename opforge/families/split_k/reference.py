@@ -11,7 +11,7 @@ from opforge.families.split_k.formula import Formula
 from opforge.generator.boxes import Box, boxes
 from opforge.generator.interval import Interval
 
-# No built-in activation is steeper than hardswish.
+# No built-in activation is steeper than hardswish, but for srelu, whose slope grows with x.
 _STEEPEST = 1.5
 
 
@@ -87,7 +87,10 @@ class _Result:
         if activation := self.formula.activation:
             # A peer's exact activation may round in another order.
             bound = activation.error_bound(self.dtype) or 2 * float(np.finfo(self.dtype).eps)
-            error = _STEEPEST * error + bound * (1 + abs(value))
+            if peer:
+                slope = abs(activation.derivative(self.left.value(box) + error)) if activation.derivative else 0
+                error = np.fmax(_STEEPEST, slope) * error
+            error = error + bound * (1 + abs(value))
         if self.right:
             right = self.right.value(box)
             right_error = self.right.reordering_error(box) if peer else 0.0

@@ -30,6 +30,8 @@ OPFORGE_INLINE T gated(T x, T gate) { return multiply(at_least(x, T(-1000)), gat
 template <class T>
 OPFORGE_INLINE T relu(T x) { return at_least(x, T(0)); }
 template <class T>
+OPFORGE_INLINE T srelu(T x) { return multiply(relu(x), relu(x)); }
+template <class T>
 OPFORGE_INLINE T leaky_relu(T x, T slope) { return x < 0 ? multiply(x, slope) : x; }
 template <class T>
 OPFORGE_INLINE T clamp(T x, T low, T high) { return at_most(at_least(x, low), high); }
@@ -41,6 +43,8 @@ OPFORGE_INLINE double sigmoid(double x) { return 1 / add(1.0, exp(-x)); }
 
 template <class T>
 OPFORGE_INLINE T silu(T x) { return gated(x, sigmoid(x)); }
+template <class T>
+OPFORGE_INLINE T qgelu(T x) { return gated(x, sigmoid(multiply(x, T(1.702)))); }
 
 // (1 + tanh(u)) / 2 is sigmoid(2u), which does not cancel for negative u.
 template <class T>

@@ -4,9 +4,6 @@
 // The activations that have a backward pass. Each passes NaN on, and takes its limit at an infinity.
 namespace opforge {
 
-OPFORGE_INLINE float qgelu(float x) { return gated(x, sigmoid(multiply(x, 1.702f))); }
-OPFORGE_INLINE float srelu(float x) { return multiply(relu(x), relu(x)); }
-
 OPFORGE_INLINE float drelu(float x) { return x > 0 ? 1.0f : x <= 0 ? 0.0f : x; }
 OPFORGE_INLINE float dsrelu(float x) { return multiply(2.0f, relu(x)); }
 
