@@ -1,13 +1,18 @@
-"""The emulator catches bugs planted in the real template, and survives a fork."""
+"""The emulator catches bugs planted in the real template and in a cluster's kernel, and survives a fork."""
 
 import copy
 import re
+from dataclasses import replace
 
+import numpy as np
 import pytest
-from helpers import F32
+from helpers import F32, assert_same_bits
+from plugins import clustered
 
 import opforge
-from opforge.generator.render import TEMPLATES, Kernel
+from opforge.errors import DeviceError, UnsupportedError
+from opforge.generator import Launch
+from opforge.generator.render import TEMPLATES, Kernel, kernels
 from opforge.manifest.operation import definition_of, named_configuration
 from opforge.profiler.check import Selection, compile_all, run_checks
 from opforge.runtime.device import open_device
@@ -62,6 +67,37 @@ def test_a_planted_bug_is_caught(tmp_path, configuration, old, new, fault):
 
 def test_a_spill_is_a_fault():
     assert "spills" in next(compile_all([Kernel(SPILL, "reverse")], [90]))[0]
+
+
+def normalise(x, mistake):
+    manifest = opforge.Manifest()
+    manifest.register(clustered.FAMILY)
+    operation = manifest.get(clustered.NORMALISE.name)
+    return operation(x, np.full(1, 3, "f"), clustered.NORMALISE.mistakes.index(mistake))
+
+
+def test_a_clusters_blocks_share_their_sums_and_keep_their_own_memory(device):
+    if device.target.arch < 90:
+        pytest.skip("clusters need sm_90")
+    x = np.random.default_rng(0).integers(-9, 10, (2, 3, 128)).astype("f")
+    assert_same_bits(normalise(x, "none"), x * 3 / np.sqrt((x * x).sum(-1, keepdims=True)))
+
+
+@pytest.mark.parametrize(("mistake", "fault"), clustered.FAULTS.items())
+def test_a_mistake_in_a_cluster_is_caught(mistake, fault):
+    with pytest.raises(DeviceError, match=fault):
+        normalise(np.ones((1, 2, 128), "f"), mistake)
+
+
+def test_a_clusters_kernel_compiles_for_gpus_with_and_without_clusters():
+    assert not any(faults for faults in compile_all(kernels(clustered.NORMALISE, "only"), [75, 90]))
+
+
+def test_a_cluster_that_no_gpu_could_launch_is_refused():
+    with pytest.raises(UnsupportedError, match="1 to 8 blocks"):
+        replace(clustered.ENTRY, cluster=9)
+    with pytest.raises(UnsupportedError, match="multiple of its cluster"):
+        Launch(clustered.ENTRY, (6,), {})
 
 
 # The thread stops within its launch, or within the loading of its kernel, until the child has ended.

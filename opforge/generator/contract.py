@@ -64,6 +64,16 @@ class Entry:
     """Launch bounds' second argument. Without it, ptxas holds loads back to save registers."""
     ranks_along_x: bool = False
     """Blocks that differ in blockIdx.x are a team's ranks, which wait for one another."""
+    cluster: int = 1
+    """How many blocks along x run together, and may use common/cluster.cuh. More than one needs sm_90."""
+    reads_early: tuple[str, ...] = ()
+    """The problem's tensors that it may read before `wait_for_producer()`."""
+
+    def __post_init__(self) -> None:
+        if not 1 <= self.cluster <= 8:
+            raise UnsupportedError(f"a cluster has 1 to 8 blocks, not {self.cluster}")
+        if self.cluster > 1 and self.ranks_along_x:
+            raise UnsupportedError("blocks along x cannot be both a cluster and a team's ranks")
 
 
 @dataclass(frozen=True)
@@ -80,6 +90,8 @@ class Launch:
     def __post_init__(self) -> None:
         if any(extent > limit for extent, limit in zip(self.grid, (2**31 - 1, 65535, 65535), strict=False)):
             raise UnsupportedError(f"the problem needs a grid of {self.grid} blocks, which is past CUDA's limit")
+        if self.entry.cluster > 1 and self.grid[0] % self.entry.cluster:
+            raise UnsupportedError(f"a grid's x must be a multiple of its cluster's {self.entry.cluster} blocks")
 
     @property
     def dimensions(self) -> tuple[int, ...]:

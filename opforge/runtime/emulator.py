@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from opforge.errors import DeviceError, TooLargeError
-from opforge.generator import Launch, Target
+from opforge.generator import Entry, Launch, Target
 from opforge.runtime.device import GEOMETRY, Buffer, Device, Launcher, Operand, view
 from opforge.runtime.locks import freed_on_fork
 
@@ -47,6 +47,11 @@ class _Library:
             raise DeviceError(f"the emulator caught a fault: {fault.decode()}")
 
 
+def _span(operand: Operand, address: int, entry: Entry) -> tuple[int, int, bool, bool]:
+    low, high = operand.tensor.span
+    return address + low, address + high, operand.written, operand.name in entry.reads_early
+
+
 class Emulator(Device):
     is_host = True
     # An H100's figures, so that the emulator runs the choices and plans that a GPU would.
@@ -63,12 +68,12 @@ class Emulator(Device):
             *geometry, _ = GEOMETRY.unpack(packed[-GEOMETRY.size :])
             ranks = geometry[0]
             placed = list(zip(operands, addresses, strict=True))
-            spans = np.array([(a + o.tensor.span[0], a + o.tensor.span[1], o.written) for o, a in placed])
+            spans = np.array([_span(operand, address, entry) for operand, address in placed])
             parameters = np.frombuffer(packed, np.uint8)
-            request = parameters.ctypes.data, spans.ctypes.data, len(spans), *geometry, entry.waits
+            request = parameters.ctypes.data, spans.ctypes.data, len(spans), *geometry, entry.cluster, entry.waits
 
             def run_once(backwards: bool, only_x: int = -1) -> None:
-                function(struct.pack("13q", *request, backwards, only_x))
+                function(struct.pack("14q", *request, backwards, only_x))
 
             if entry.ranks_along_x:
                 # Once, since a team's epochs cannot be taken back; every other rank runs its threads backwards.

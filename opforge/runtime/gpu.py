@@ -110,6 +110,10 @@ class Gpu(Device):
             return [checked(driver.cuModuleGetFunction(module, symbol.encode())) for symbol in symbols]
 
     def launcher(self, function: Any, launch: Launch, pdl: bool) -> Launcher:
+        if launch.entry.cluster > 1 and self.target.arch < 90:
+            raise UnsupportedError(
+                f"this configuration's clusters need sm_90 or later, and {self.target.name} is sm_{self.target.arch}"
+            )
         if launch.needs_resident:
             self._require_residency(function, launch)
         # The arguments lie just before the configuration, whose geometry the same copy then fills.
@@ -117,7 +121,7 @@ class Gpu(Device):
         memory = ctypes.create_string_buffer(arguments_bytes + _CONFIG_BYTES)
         refilled = memoryview(memory).cast("B")[: arguments_bytes + GEOMETRY.size]
         config = driver.CUlaunchConfig(_ptr=ctypes.addressof(memory) + arguments_bytes)
-        _set_attributes(config, pdl)
+        _set_attributes(config, pdl, launch.entry.cluster)
         config_pointer = ctypes.byref(memory, arguments_bytes)
         arguments_pointer = ctypes.byref(ctypes.c_void_p(ctypes.addressof(memory)))
         kernel = ctypes.c_void_p.from_param(int(function))
@@ -271,10 +275,20 @@ def _libcuda() -> ctypes.CDLL:
     return ctypes.CDLL("libcuda.so.1")
 
 
-def _set_attributes(config: Any, pdl: bool) -> None:
+def _set_attributes(config: Any, pdl: bool, cluster: int) -> None:
+    attributes = []
     if pdl:
         attribute = driver.CUlaunchAttribute()
         attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
         attribute.value.programmaticStreamSerializationAllowed = 1
-        config.attrs = [attribute]
-        config.numAttrs = 1
+        attributes.append(attribute)
+    if cluster > 1:
+        attribute = driver.CUlaunchAttribute()
+        attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+        attribute.value.clusterDim.x = cluster
+        attribute.value.clusterDim.y = 1
+        attribute.value.clusterDim.z = 1
+        attributes.append(attribute)
+    if attributes:
+        config.attrs = attributes
+        config.numAttrs = len(attributes)

@@ -15,15 +15,26 @@
 #undef __shared__
 #undef __launch_bounds__
 #define __forceinline__ inline
-#define __shared__ static
+#define __shared__ static thread_local
 #define __launch_bounds__(...)
 #define __syncthreads() emulator::barrier(__LINE__)
 #define __shfl_sync emulator::shuffle
+
+template <class T>
+T __shfl_xor_sync(unsigned mask, T value, int distance) {
+  static_assert(sizeof(T) == 4, "the emulator shuffles 32-bit values");
+  unsigned word;
+  memcpy(&word, &value, 4);
+  word = emulator::shuffle_xor(mask, word, distance);
+  memcpy(&value, &word, 4);
+  return value;
+}
 
 inline float __fadd_rn(float a, float b) { return a + b; }
 inline float __fmul_rn(float a, float b) { return a * b; }
 inline float __fmaf_rn(float a, float b, float c) { return fmaf(a, b, c); }
 inline float __fdiv_rn(float a, float b) { return a / b; }
+inline float __fsqrt_rn(float x) { return sqrtf(x); }
 inline double __dadd_rn(double a, double b) { return a + b; }
 inline double __dmul_rn(double a, double b) { return a * b; }
 inline double __fma_rn(double a, double b, double c) { return fma(a, b, c); }

@@ -9,7 +9,7 @@ extern dim3 blockDim, gridDim;
 namespace emulator {
 
 struct Request;
-extern char shared[];
+extern char* shared;  // The running block's.
 
 // Gives the first fault, or an empty string.
 const char* run(void (*body)(const void*), const Request* asked);
@@ -24,10 +24,16 @@ void wait_for_copies(int pending);
 
 void barrier(int line);
 unsigned shuffle(unsigned mask, unsigned value, int lane);
+unsigned shuffle_xor(unsigned mask, unsigned value, int distance);
 // A barrier among an aligned run of threads, which tells each whether any voted.
 bool any_of(int voters, bool vote);
 // Lets the block's other threads and the other ranks run; gives the time in nanoseconds.
 unsigned long long spin_once();
+
+unsigned cluster_rank();
+void cluster_arrive(bool releases);
+void cluster_wait();
+void store_in_block(unsigned rank, float* own_address, float value);
 
 }  // namespace emulator
 
