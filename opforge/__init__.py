@@ -10,6 +10,7 @@ __all__ = [
     "Team",
     "cast_transpose",
     "device_header",
+    "epilogue",
     "find",
     "get",
     "quantize_blockwise",
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from opforge.functions import (
         cast_transpose,
         device_header,
+        epilogue,
         find,
         get,
         quantize_blockwise,

@@ -8,9 +8,17 @@ import numpy as np
 from opforge.errors import ArgumentError, CompileError, unknown_name
 from opforge.families import axis_reduce, split_k
 from opforge.families import cast_transpose as casts
+from opforge.families import epilogue as epilogues
 from opforge.families.activations import add_activation, find_activation, user_activation
 from opforge.generator import render
-from opforge.manifest.choosing import call_chosen, dtype_of, forget_choices, output_dtype, refuses_unknown_keywords
+from opforge.manifest.choosing import (
+    call_chosen,
+    dtype_of,
+    forget_choices,
+    optional_dtype,
+    output_dtype,
+    refuses_unknown_keywords,
+)
 from opforge.manifest.compile_log import may_compile
 from opforge.manifest.compilers import compile_for_gpu
 from opforge.manifest.operation import Operation
@@ -35,6 +43,122 @@ def get(name: str) -> Operation:
 def find(patterns: str = "*") -> list[Operation]:
     """The operations that match any of the comma-separated `patterns`, which are those of --kernels."""
     return MANIFEST.find(patterns)
+
+
+@refuses_unknown_keywords
+def epilogue(
+    x: Array,
+    *,
+    axis: int | None = None,
+    index: Array | None = None,
+    weights: Array | None = None,
+    row_scale: Array | None = None,
+    column_scale: Array | None = None,
+    alpha: float | Array = 1,
+    bias: Array | None = None,
+    activation: str | None = None,
+    negative_slope: float | None = None,
+    lower_bound: float | None = None,
+    upper_bound: float | None = None,
+    residual: Array | None = None,
+    residual_out: Array | None = None,
+    norm: str | None = None,
+    norm_weight: Array | None = None,
+    norm_bias: Array | None = None,
+    norm_offset: float = 0,
+    eps: float = 1e-6,
+    normed: bool | Array = False,
+    out_dtype: DType | None = None,
+    scale: float | Array | None = None,
+    amax: Array | None = None,
+    block: str | Sequence[int] | None = None,
+    pow2: bool | None = None,
+    epsilon: float = 0,
+    scale_layout: str = "te",
+    rounding: str = "once",
+    constant: Sequence[str] = (),
+    out: Array | None = None,
+    scale_inv: Array | None = None,
+    config: object = None,
+    stream: Stream | None = None,
+    pdl: bool | None = None,
+    **unknown: Never,
+) -> epilogues.EpilogueResult:
+    """Sums, scales, activates, adds a residual, normalises and quantises rows: any of those, in that order, at once.
+
+    It gives a named tuple of out, residual, normed and scale_inv, with None for those of absent stages. The *working
+    type* is that of `residual`, else of `norm_weight`, else of a 16-bit output, else of x, with f32 for s32.
+
+    Args:
+        x: In f32, f16, bf16 or s32. Rows lie along its last axis.
+        axis: An axis of partitions, which are added in index order.
+        index: (tokens, topk), in s32 or s64. A token adds these rows of x, and skips any that is out of range.
+        weights: A factor for each partition of each row: of `index`'s shape, or of x's without its last axis.
+        row_scale: A factor for each row.
+        column_scale: A factor for each column.
+        alpha: A number, or a one-element f32 array.
+        bias: An addend for each column, or of shape (..., 1) for each row.
+        activation: Its name. A gate, such as "swiglu", takes the left half through its function, times the right.
+        negative_slope: For "leaky_relu"; 0.01 if left out.
+        lower_bound: For "clamp"; none if left out.
+        upper_bound: The same.
+        residual: Added to the rows. The sum is rounded to its type and stored, and later stages read that.
+        residual_out: Where that sum goes, which may be `residual`; else a new array.
+        norm: "rms" or "layer".
+        norm_weight: A factor for each column.
+        norm_bias: For "layer": an addend for each column.
+        norm_offset: Added to `norm_weight`; Gemma's is 1.
+        eps: Added to the mean square.
+        normed: True, or the array to write, for the norm's result in the working type as well.
+        out_dtype: The output's type; else that of `out`, else the working type.
+        scale: For an e4m3, e5m2 or s8 output: a number or a one-element f32 array.
+        amax: With such a scale: a one-element f32 array, raised to the largest magnitude before scaling.
+        block: "row", (1, 128) or (1, 64), to find a scale for each row or block instead.
+        pow2: Whether found scales are rounded down to powers of two; if left out, for FP8 alone.
+        epsilon: The least that a row's or block's largest magnitude counts as.
+        scale_layout: How blocks' scales are stored: "te", "plain", "torch" or "deepgemm".
+        rounding: "once", or "each" to round to the working type wherever an eager PyTorch model does.
+        constant: The names of arguments that no running kernel writes, so that they may be read early under pdl.
+        out: The array to write, which may be x if nothing is summed; else a new one.
+        scale_inv: The f32 array that gets 1 / scale for each row or block; else a new one.
+        config: A configuration or its name; else the tuned one, or the default.
+        stream: Else the current one of the arrays' library.
+        pdl: Programmatic dependent launch; if left out, on from sm_90.
+    """
+    types = dtype_of("x", x), output_dtype(out_dtype, out)
+    working = optional_dtype("residual", residual), optional_dtype("norm_weight", norm_weight)
+    choices = epilogues.operation_name, *types, *working, rounding, activation, norm, block
+    keywords = {
+        "axis": axis,
+        "index": index,
+        "weights": weights,
+        "row_scale": row_scale,
+        "column_scale": column_scale,
+        "alpha": alpha,
+        "bias": bias,
+        "negative_slope": negative_slope,
+        "lower_bound": lower_bound,
+        "upper_bound": upper_bound,
+        "residual": residual,
+        "residual_out": residual_out,
+        "norm_weight": norm_weight,
+        "norm_bias": norm_bias,
+        "norm_offset": norm_offset,
+        "eps": eps,
+        "normed": normed,
+        "scale": scale,
+        "amax": amax,
+        "pow2": pow2,
+        "epsilon": epsilon,
+        "scale_layout": scale_layout,
+        "constant": constant,
+        "out": out,
+        "scale_inv": scale_inv,
+        "config": config,
+        "pdl": pdl,
+        **unknown,
+    }
+    return call_chosen(choices, (x,), keywords, stream)
 
 
 @refuses_unknown_keywords

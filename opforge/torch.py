@@ -187,14 +187,22 @@ def _allocate(text: str, tensors: list[Any], reals: list[float], integers: list[
     planned = definition.problem(**_described(definition, given, spec.changing)).tensors
     made = []
     for name in definition.outputs:
-        if name in given:
+        if isinstance(given.get(name), torch.Tensor):
             continue
         if name not in planned:
             made.append(tensors[-1].new_empty(0, dtype=_ABSENT))
             continue
-        make = tensors[-1].new_zeros if name in definition.updated else tensors[-1].new_empty
-        made.append(make(planned[name].shape, dtype=torch_dtype(planned[name].element)))
+        made.append(_empty(tensors[-1], planned[name]))
+        if name in definition.updated:
+            made[-1].zero_()
     return made
+
+
+def _empty(like: Any, tensor: Tensor) -> Any:
+    dtype = torch_dtype(tensor.element)
+    if tensor.is_dense:
+        return like.new_empty(tensor.shape, dtype=dtype)
+    return like.new_empty_strided(tensor.shape, [stride or 1 for stride in tensor.strides], dtype=dtype)
 
 
 def _described(definition: Definition, given: dict[str, Any], changing: Sequence[str]) -> dict[str, Any]:
@@ -208,8 +216,10 @@ def _described(definition: Definition, given: dict[str, Any], changing: Sequence
                 described[name] = 0 if operand.or_array else 1
         elif isinstance(value, torch.Tensor):
             described[name] = Tensor(element_type(value.dtype, name), tuple(value.shape), value.stride())
+        elif isinstance(value, torch.SymInt | torch.SymFloat):
+            described[name] = int(value) if isinstance(value, torch.SymInt) else float(value)
         elif name not in LAUNCH_KEYWORDS:
-            described[name] = int(value) if isinstance(value, torch.SymInt) else value
+            described[name] = value
     return described
 
 

@@ -29,6 +29,7 @@ def test_the_public_names():
         "Team",
         "cast_transpose",
         "device_header",
+        "epilogue",
         "find",
         "get",
         "quantize_blockwise",

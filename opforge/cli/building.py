@@ -8,6 +8,8 @@ import click
 
 from opforge.cli import options as shared
 from opforge.cli.display import progress
+from opforge.errors import ArgumentError
+from opforge.generator.render import Kernel
 from opforge.manifest import loader
 from opforge.manifest.cache import cache_folder
 from opforge.manifest.compile_log import compiling_allowed
@@ -43,18 +45,21 @@ def generate_command(output: Path, only_check: bool, **options: Any) -> None:
 @click.command("build", cls=shared.Command)
 @_options
 @_arch_option
-def build_command(archs: tuple[str, ...], **options: Any) -> None:
+@click.option("--entry", metavar="NAME", help="One kernel of each configuration, listed or not; else those listed.")
+def build_command(archs: tuple[str, ...], entry: str | None, **options: Any) -> None:
     """Compile kernels into the cache, in parallel. --arch=host builds them for the emulator."""
     selections = _selections(options, core_only=True)
+    kernels = [k for each in selections for k in (each.kernels if entry is None else each.kernels_of_entry(entry))]
+    if not kernels:
+        raise ArgumentError(f"none of these operations has the entry {entry!r}")
     named = split_patterns(",".join(archs).lower())
     for_gpus = tuple(arch for arch in named if arch != "host")
     with compiling_allowed():
         if "host" in named:
-            kernels = [kernel for selection in selections for kernel in selection.kernels]
             loader.host_libraries(kernels)
             click.echo(f"{len(kernels)} kernels are compiled for the emulator, in {cache_folder()}.")
         if for_gpus or not named:
-            faults, compiled = _compile(selections, for_gpus)
+            faults, compiled = _compile(kernels, for_gpus)
             _conclude(faults, f"{compiled}, in {cache_folder()}.")
 
 
@@ -75,7 +80,7 @@ def check_command(archs: tuple[str, ...], **options: Any) -> None:
             if definition.core or definition.sampled
         ]
     host_compiler()
-    faults, compiled = _compile(selections, archs)
+    faults, compiled = _compile([kernel for selection in selections for kernel in selection.kernels], archs)
     faults += _collect("Emulating", check.run_all(open_device(None), selections), len(selections))
     count = sum(len(selection.configurations) for selection in selections)
     _conclude(
@@ -90,10 +95,9 @@ def _selections(options: dict[str, Any], *, core_only: bool) -> list[check.Selec
     return [selection for selection in selections if selection.configurations]
 
 
-def _compile(selections: list[check.Selection], arch_lists: tuple[str, ...]) -> tuple[list[str], str]:
+def _compile(kernels: list[Kernel], arch_lists: tuple[str, ...]) -> tuple[list[str], str]:
     archs = list(dict.fromkeys(map(parse_arch, split_patterns(",".join(arch_lists)))))
     archs = archs or [open_device(shared.device_ordinals(None)[0]).target.arch]
-    kernels = [kernel for selection in selections for kernel in selection.kernels]
     faults = _collect("Compiling", check.compile_all(kernels, archs), len(kernels) * len(archs))
     return faults, f"{len(kernels)} kernels are compiled for {', '.join(f'sm_{arch}' for arch in archs)}"
 

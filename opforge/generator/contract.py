@@ -146,6 +146,10 @@ class Definition(ABC):
     def entries(self, configuration: Any) -> Sequence[Entry]:
         """The kernels in this configuration's file. Each is compiled when a plan first names it."""
 
+    def entry_named(self, configuration: Any, name: str) -> Entry | None:
+        """A family with too many kernels to list may plan with others, which each get a file of their own."""
+        return next((entry for entry in self.entries(configuration) if entry.name == name), None)
+
     @abstractmethod
     def tilers(self, configuration: Any) -> Mapping[str, TVTiler]:
         """The thread-value layouts that the template indexes with."""
@@ -232,6 +236,10 @@ class Definition(ABC):
         outputs = [each for each in declared_operands(self) or () if isinstance(each, Output)]
         return tuple((output.may_be, output.name) for output in outputs if output.may_be)
 
+    def in_place_for(self, problem: Any) -> Sequence[tuple[str, str]]:
+        """Those that are safe in this problem."""
+        return self.in_place
+
     @cached_property
     def per_rank(self) -> Sequence[str]:
         """The inputs that have a first axis of ranks when the call's team is local."""
@@ -260,6 +268,8 @@ class Family:
     definitions: Callable[[], Iterable[Definition]]
     headers: Mapping[str, str | Sequence[str]] = field(default_factory=dict)
     """Device code for users' own kernels: `opforge.device_header`'s names, and their files under templates/."""
+    find: Callable[[str], Definition | None] | None = None
+    """For a family with too many operations to list: the one of this name, if there is one."""
 
 
 def size_class(extent: int) -> str:

@@ -8,7 +8,7 @@ from functools import cache, cached_property
 from typing import Any, ClassVar
 
 from opforge.errors import ArgumentError, ArgumentTypeError, OpforgeError
-from opforge.generator.elements import element_type
+from opforge.generator.elements import ElementType, element_type
 from opforge.generator.recording import Recorded
 from opforge.generator.scalars import number
 from opforge.generator.team import expect_team
@@ -31,9 +31,12 @@ class _Array:
     """It holds one element, in any shape."""
     contiguous: bool = False
 
-    def check(self, value: Any, extents: dict[str, int]) -> Tensor:
-        elements = self.element if isinstance(self.element, tuple) else (self.element,)
-        tensor = expect_tensor(self.name, value, *map(element_type, elements))
+    @property
+    def elements(self) -> tuple[ElementType, ...]:
+        return tuple(map(element_type, self.element if isinstance(self.element, tuple) else (self.element,)))
+
+    def check(self, value: Any, extents: dict[str, int]) -> Any:
+        tensor = expect_tensor(self.name, value, *self.elements)
         if self.single and tensor.size != 1:
             raise ArgumentError(f"{self.name} has shape {tensor.shape}; it must hold one element")
         if self.shape is not None:
@@ -45,7 +48,7 @@ class _Array:
             if tensor.shape != expected:
                 spelled = str(expected).replace("'", "")
                 raise ArgumentError(f"{self.name} has shape {tensor.shape}; it must be {spelled}")
-        if self.contiguous and tensor.size and tensor.strides != Tensor.dense(tensor.element, tensor.shape).strides:
+        if self.contiguous and not tensor.is_dense:
             raise ArgumentError(f"{self.name} has strides {tensor.strides}; it must be contiguous")
         return tensor
 
@@ -55,10 +58,11 @@ class _Array:
 
 @dataclass(frozen=True, kw_only=True)
 class Input(_Array):
-    """An array that is read. Those that are not optional may be passed by position."""
+    """An array that is read. It may be passed by position, unless it is optional or `by_keyword`."""
 
     reads, writes = True, False
     optional: bool = False
+    by_keyword: bool = False
     per_rank: bool = False
     """In a call with a local team, it has a first axis of ranks."""
 
@@ -70,6 +74,11 @@ class Output(_Array):
     reads, writes = False, True
     may_be: str | None = None
     """The input that may be the very same array. No other overlap is allowed."""
+    on_request: bool = False
+    """It is written only if it is passed, or if True is."""
+
+    def check(self, value: Any, extents: dict[str, int]) -> Any:
+        return value if self.on_request and isinstance(value, bool) else super().check(value, extents)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -113,14 +122,16 @@ class Option:
 
 @dataclass(frozen=True)
 class Unused:
-    """A keyword of the family that this operation has no use for. Any value but None gets this error."""
+    """A keyword of the family that this operation has no use for. Any value but None or `default` gets this error."""
 
     name: str
     message: str
     error: type[OpforgeError] = ArgumentError
+    default: Any = None
 
-    def check(self, value: Any, extents: dict[str, int]) -> Any:
-        raise self.error(self.message)
+    def check(self, value: Any) -> None:
+        if value is not None and not (isinstance(value, int | float | str) and value == self.default):
+            raise self.error(self.message)
 
 
 @dataclass(frozen=True)
@@ -137,9 +148,13 @@ Operand = Input | Output | Updated | Scalar | Option | Unused | TeamOperand
 
 
 class Operands:
-    """An operation's arguments. Several outputs come back in a named tuple: `result`, or one made in their order."""
+    """An operation's arguments. Several outputs come back in a named tuple: `result`, or one made in their order.
 
-    def __init__(self, *operands: Operand, result: Any = None) -> None:
+    `outputs` are the keywords of the result's fields, if they have other names.
+    """
+
+    def __init__(self, *operands: Operand, result: Any = None, outputs: Sequence[str] = ()) -> None:
+        self._outputs = outputs
         self._operands = {operand.name: operand for operand in operands}
         self.result = result
 
@@ -157,7 +172,7 @@ class Operands:
     @property
     def outputs(self) -> Sequence[str]:
         if self.result:
-            return self.result._fields
+            return self._outputs or self.result._fields
         return [each.name for each in self if isinstance(each, Output) or (isinstance(each, Updated) and each.returned)]
 
     def check(self, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -169,17 +184,20 @@ class Operands:
             value = given.get(operand.name, default)
             if value is REQUIRED:
                 raise ArgumentTypeError(f"{operand.name} is missing")
-            if value is not None or default is not None:
+            if isinstance(operand, Unused):
+                operand.check(value)
+            elif value is not None or default is not None:
                 checked[operand.name] = operand.check(value, extents)
             elif isinstance(operand, Output) and operand.shape is not None:
                 checked[operand.name] = Tensor.dense(operand.element, operand._shape(extents))
-            elif not isinstance(operand, Unused):
+            else:
                 checked[operand.name] = None
         return checked
 
 
 def _kind(operand: Operand) -> Any:
-    if (isinstance(operand, Input) and not operand.optional) or (isinstance(operand, Option) and operand.positional):
+    is_positional_input = isinstance(operand, Input) and not operand.optional and not operand.by_keyword
+    if is_positional_input or (isinstance(operand, Option) and operand.positional):
         return inspect.Parameter.POSITIONAL_OR_KEYWORD
     return inspect.Parameter.KEYWORD_ONLY
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from opforge.generator.elements import element_type
+from opforge.generator.elements import ElementType, element_type
 
 _UNSIGNED: dict[str, tuple[str, np.dtype]] = {
     "u32": ("unsigned", np.dtype(np.uint32)),
@@ -37,9 +37,9 @@ class Field:
 
 
 class Parameters:
-    """The one struct that a kernel takes by value. Its `traits` are compile-time booleans for the template."""
+    """The one struct that a kernel takes by value. Its `traits` are booleans, ints and types for the template."""
 
-    def __init__(self, name: str, fields: Iterable[Field], traits: Mapping[str, bool] | None = None) -> None:
+    def __init__(self, name: str, fields: Iterable[Field], traits: Mapping[str, Any] | None = None) -> None:
         self.name, self.traits = name, traits or {}
         self.fields = tuple(fields)
         self.offsets: dict[str, int] = {}
@@ -51,7 +51,7 @@ class Parameters:
         self.packed_size = _round_up(self.size, 8)
 
     def declaration(self) -> str:
-        members = [f"  static constexpr bool {name} = {str(value).lower()};\n" for name, value in self.traits.items()]
+        members = [f"  {_trait(name, value)};\n" for name, value in self.traits.items()]
         members += [f"  {f.c_type} {f.name}{f'[{f.length}]' if f.length else ''};\n" for f in self.fields]
         return (
             f"struct {self.name} {{\n{''.join(members)}}};\n"
@@ -69,6 +69,12 @@ class Parameters:
             elif argument is not None:
                 pointers.append((offset, argument))
         return packed, pointers
+
+
+def _trait(name: str, value: bool | int | ElementType) -> str:
+    if isinstance(value, ElementType):
+        return f"using {name} = {value.cuda}"
+    return f"static constexpr {'int' if type(value) is int else 'bool'} {name} = {str(value).lower()}"
 
 
 def reciprocal(divisor: int, bits: int) -> tuple[int, int]:

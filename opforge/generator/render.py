@@ -2,6 +2,8 @@
 
 import hashlib
 import re
+import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -25,6 +27,7 @@ class Kernel:
     lets_compiler_fuse: bool = False
     operation: str = ""
     configuration: str = ""
+    unlisted_entry: str = ""
 
     @property
     def selection(self) -> str:
@@ -39,12 +42,25 @@ def stem(definition: Definition, configuration: Any) -> str:
 
 @cache
 def render(definition: Definition, configuration: Any) -> str:
-    entries = definition.entries(configuration)
+    return _render(definition, configuration, stem(definition, configuration), definition.entries(configuration))
+
+
+@cache
+def _render_alone(definition: Definition, configuration: Any, entry: Entry) -> str:
+    return _render(definition, configuration, _stem_alone(definition, configuration, entry), [entry])
+
+
+def _stem_alone(definition: Definition, configuration: Any, entry: Entry) -> str:
+    """The emulator joins files, so each needs a namespace of its own."""
+    return f"{stem(definition, configuration)}_{zlib.crc32(entry.name.encode()):08x}"
+
+
+def _render(definition: Definition, configuration: Any, namespace: str, entries: Sequence[Entry]) -> str:
     try:
         return _template(definition.template).render(
             op=definition,
             config=configuration,
-            stem=stem(definition, configuration),
+            stem=namespace,
             tilers=definition.tilers(configuration),
             entries=entries,
             structs=list({entry.parameters.name: entry.parameters for entry in entries}.values()),
@@ -59,10 +75,18 @@ def source_hash(definition: Definition, configuration: Any) -> str:
 
 
 def kernel(definition: Definition, configuration: Any, entry: Entry) -> Kernel:
-    symbol = f"{stem(definition, configuration)}_{entry.name}"
-    source = render(definition, configuration)
-    folders = tuple(definition.include_folders)
-    return Kernel(source, symbol, folders, definition.lets_compiler_fuse, definition.name, str(configuration))
+    if entry.name in _listed_names(definition, configuration):
+        source, namespace, unlisted = render(definition, configuration), stem(definition, configuration), ""
+    else:
+        source = _render_alone(definition, configuration, entry)
+        namespace, unlisted = _stem_alone(definition, configuration, entry), entry.name
+    options = tuple(definition.include_folders), definition.lets_compiler_fuse
+    return Kernel(source, f"{namespace}_{entry.name}", *options, definition.name, str(configuration), unlisted)
+
+
+@cache
+def _listed_names(definition: Definition, configuration: Any) -> frozenset[str]:
+    return frozenset(entry.name for entry in definition.entries(configuration))
 
 
 def expression_probe(expression: str) -> Kernel:

@@ -35,6 +35,10 @@ class Tensor:
         return prod(self.shape)
 
     @property
+    def is_dense(self) -> bool:
+        return self.size == 0 or self.strides == Tensor.dense(self.element, self.shape).strides
+
+    @property
     def nbytes(self) -> int:
         return self.size * self.element.size
 

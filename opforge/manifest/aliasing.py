@@ -5,10 +5,11 @@ from itertools import combinations
 from typing import Any
 
 from opforge.errors import ArgumentError
-from opforge.generator import Definition
 from opforge.manifest.call import Call
 from opforge.runtime.device import Operand
 from opforge.runtime.overlap import overlaps_itself, share_memory
+
+InPlace = Sequence[tuple[str, str]]
 
 
 def require_writable(call: Call, operands: Sequence[Operand]) -> None:
@@ -29,19 +30,17 @@ def pairs_to_keep_apart(operands: Sequence[Operand]) -> Iterator[tuple[Operand, 
             yield (first, second) if first.written else (second, first)
 
 
-def may_coincide(definition: Definition, first: Operand, second: Operand) -> bool:
+def may_coincide(in_place: InPlace, first: Operand, second: Operand) -> bool:
     """Whether the two may be one and the same array."""
-    return _is_in_place(definition, first, second) and first.tensor == second.tensor
+    return _is_in_place(in_place, first, second) and first.tensor == second.tensor
 
 
-def require_apart(
-    definition: Definition, first: Operand, first_address: int, second: Operand, second_address: int
-) -> None:
-    if first_address == second_address and may_coincide(definition, first, second):
+def require_apart(in_place: InPlace, first: Operand, first_address: int, second: Operand, second_address: int) -> None:
+    if first_address == second_address and may_coincide(in_place, first, second):
         return
     if not share_memory(first.tensor, first_address, second.tensor, second_address):
         return
-    if _is_in_place(definition, first, second):
+    if _is_in_place(in_place, first, second):
         raise ArgumentError(f"{first.name} overlaps {second.name}; they must be the very same array, or apart")
     raise ArgumentError(f"{first.name} overlaps {second.name}; give {first.name} memory of its own")
 
@@ -54,10 +53,11 @@ def check_without_running(call: Call) -> Any:
     arrays = call.arrays
     operands = [Operand(name, array.tensor, call.definition.writes(name)) for name, array in arrays.items()]
     require_writable(call, operands)
+    in_place = call.definition.in_place_for(problem)
     for first, second in pairs_to_keep_apart(operands):
-        require_apart(call.definition, first, arrays[first.name].address, second, arrays[second.name].address)
+        require_apart(in_place, first, arrays[first.name].address, second, arrays[second.name].address)
     return problem
 
 
-def _is_in_place(definition: Definition, first: Operand, second: Operand) -> bool:
-    return {first.name, second.name} in map(set, definition.in_place)
+def _is_in_place(in_place: InPlace, first: Operand, second: Operand) -> bool:
+    return {first.name, second.name} in map(set, in_place)

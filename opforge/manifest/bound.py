@@ -82,7 +82,11 @@ class _Bound:
         arguments = [argument for argument in call.arguments if argument.array]
         outputs = [operand for operand in traced.missing if operand.name != "scratch"]
         for name, tensor, _ in outputs:
-            value = library.allocator(name, tensor.element)(call.lead.value, tensor.shape, self._stream)
+            if tensor.is_dense:
+                value = library.allocator(name, tensor.element)(call.lead.value, tensor.shape, self._stream)
+            else:
+                allocate = library.strided_allocator(name, tensor.element)
+                value = allocate(call.lead.value, tensor.shape, tensor.strides, self._stream)
             arguments.append(Argument(name, value, describe(name, value)))
         self._allocated = bool(outputs)
         self._ready: Any = None

@@ -51,6 +51,10 @@ def dtype_of(name: str, array: Any) -> Any:
     raise ArgumentTypeError(f"{name} is of type {type(array).__name__}; pass an array")
 
 
+def optional_dtype(name: str, array: Any) -> Any:
+    return None if array is None else dtype_of(name, array)
+
+
 def output_dtype(out_dtype: Any, out: Any) -> Any:
     return dtype_of("out", out) if out_dtype is None and out is not None else out_dtype
 

@@ -29,6 +29,7 @@ def compiling(kernels: Sequence[Kernel], arch: str) -> Iterator[None]:
         raise CompileError(
             f"{kernel.symbol} is not in the cache, {cache_folder()}, and {_VARIABLE}=never forbids compiling it; "
             f"run: opforge build --kernels={kernel.operation} --configs={kernel.configuration} --arch={arch}"
+            + (f" --entry={kernel.unlisted_entry}" if kernel.unlisted_entry else "")
         )
     start = time.perf_counter()
     yield

@@ -81,9 +81,9 @@ class _Printer:
             a, b = self._address(first.name), self._address(second.name)
             (first_low, first_high), (second_low, second_high) = first.tensor.span, second.tensor.span
             spans_meet = f"{self.text(second_low - first_high)} < {a} - {b} < {self.text(second_high - first_low)}"
-            if may_coincide(self.definition, first, second):
+            if may_coincide(self.trace.in_place, first, second):
                 spans_meet += f" and {a} != {b}"
-            check = self.constant(partial(require_apart, self.definition))
+            check = self.constant(partial(require_apart, self.trace.in_place))
             yield f"if {spans_meet}: {check}({self._operand(first)}, {a}, {self._operand(second)}, {b})"
 
     def _allocations(self) -> Iterator[str]:
@@ -92,8 +92,13 @@ class _Printer:
         library = self.arrays[lead_name].library
         for name, tensor, _ in self.trace.missing:
             value, address = self._value(name), self._address(name)
-            allocate = self.constant(library.allocator(name, tensor.element))
-            yield f"{value} = {allocate}({self._value(lead_name)}, {self._tuple(tensor.shape)}, stream)"
+            sizes = self._tuple(tensor.shape)
+            if tensor.is_dense:
+                allocate = library.allocator(name, tensor.element)
+            else:
+                allocate = library.strided_allocator(name, tensor.element)
+                sizes += f", {self._tuple(tensor.strides)}"
+            yield f"{value} = {self.constant(allocate)}({self._value(lead_name)}, {sizes}, stream)"
             yield f"{address} = {library.address.format(x=value)}"
             if tensor.size:
                 yield f"if not {address}: {self.constant(partial(_refuse_placeholder, name))}()"

@@ -18,6 +18,7 @@ class Manifest:
     def __init__(self) -> None:
         self._families: dict[str, Family] = {family.kind: family for family in BUILT_IN}
         self._operations: dict[str, Operation] = {}
+        self._unlisted: set[str] = set()
         self._lock = freed_on_fork(threading.RLock())
         # Listed now, since torch.compile can trace a look-up but not the listing.
         self._refresh()
@@ -44,16 +45,33 @@ class Manifest:
         if not isinstance(name, str):
             raise ArgumentTypeError(f"name is {name!r}; pass a string")
         if name not in self._operations and name not in self._refresh():
+            self._look_for_unlisted(name)
+        if name not in self._operations:
             raise unknown_name("operation", name, self._operations)
         return self._operations[name]
 
     def find(self, patterns: str = "*") -> list[Operation]:
-        """The operations that match any of the comma-separated patterns."""
+        """Those that match any of the comma-separated patterns. One that is not listed needs its whole name."""
         if not isinstance(patterns, str):
             raise ArgumentTypeError(f"patterns is {patterns!r}; pass a string, with commas between patterns")
         wanted = split_patterns(patterns)
         with self._lock:
-            return [operation for name, operation in self._refresh().items() if matches(name, wanted)]
+            listed = [
+                operation
+                for name, operation in self._refresh().items()
+                if matches(name, wanted) and name not in self._unlisted
+            ]
+            unlisted = [name for name in wanted if name in self._unlisted or self._look_for_unlisted(name)]
+            return listed + [self._operations[name] for name in dict.fromkeys(unlisted)]
+
+    def _look_for_unlisted(self, name: str) -> bool:
+        with self._lock:
+            for family in self._families.values():
+                if family.find and name not in self._operations and (definition := family.find(name)):
+                    self._operations[name] = Operation(family.kind, definition)
+                    self._unlisted.add(name)
+                    return True
+            return False
 
     def _refresh(self) -> dict[str, Operation]:
         with self._lock:
@@ -69,6 +87,7 @@ class Manifest:
             for name, operation in list(self._operations.items()):
                 if f"_{word}_" in name and operation.kind in built_in_kinds:
                     give_up_name(self._operations.pop(name))
+                    self._unlisted.discard(name)
             self._refresh()
 
 

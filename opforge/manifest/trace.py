@@ -13,7 +13,7 @@ from opforge.generator import Plan, Tensor, element_type
 from opforge.generator.recording import Recording, pinned, shown
 from opforge.generator.scalars import number
 from opforge.manifest import loader, tuning
-from opforge.manifest.aliasing import require_writable
+from opforge.manifest.aliasing import InPlace, require_writable
 from opforge.manifest.call import Call
 from opforge.runtime.device import Device, Operand
 from opforge.runtime.libraries.base import Array
@@ -27,6 +27,7 @@ class Trace:
     configuration: Any
     plan: Plan
     pdl: bool
+    in_place: InPlace
     given: list[Operand]
     missing: list[Operand]
     """The outputs that the caller left out, then any scratch."""
@@ -60,7 +61,9 @@ def _trace(call: Call, varying: Collection[str], *, pins: bool) -> Trace:
         missing = [Operand(name, tensor, True) for name, tensor in problem.tensors.items() if name not in call.arrays]
         if plan.scratch_bytes:
             missing.append(Operand("scratch", Tensor.dense("s8", (plan.scratch_bytes,)), True))
-    return Trace(call, recording, device, configuration, plan, loader.uses_pdl(device.target, pdl), given, missing)
+        in_place = definition.in_place_for(problem)
+    pdl = loader.uses_pdl(device.target, pdl)
+    return Trace(call, recording, device, configuration, plan, pdl, in_place, given, missing)
 
 
 class _Inputs:

@@ -24,6 +24,10 @@ class Selection(NamedTuple):
     def kernels(self) -> list[Kernel]:
         return [kernel for c in self.configurations for kernel in render.kernels(self.definition, c)]
 
+    def kernels_of_entry(self, name: str) -> list[Kernel]:
+        entries = [(c, self.definition.entry_named(c, name)) for c in self.configurations]
+        return [render.kernel(self.definition, c, entry) for c, entry in entries if entry]
+
 
 def compile_all(kernels: Sequence[Kernel], archs: Sequence[int]) -> Iterator[list[str]]:
     """The faults of each kernel on each architecture, compiled in parallel."""

@@ -81,7 +81,10 @@ def select_operations(
     """With no patterns, every operation, or only the core ones."""
     if kind is not None and kind.lower() not in families():
         raise ArgumentError(f"--operation is {kind!r}; the kinds are {', '.join(families())}")
-    known = {op.name: op for op in MANIFEST.find() if kind is None or op.kind == kind.lower()}
+    whole_names = [pattern.lower() for pattern in patterns if "*" not in pattern and "," not in pattern]
+    known = {
+        op.name: op for op in MANIFEST.find(",".join(["*", *whole_names])) if kind is None or op.kind == kind.lower()
+    }
     for pattern in patterns:
         if not any(matching(known, pattern)):
             raise NothingToRunError(f"no operation matches {pattern[:200]!r}; nearest: {nearest(pattern[:200], known)}")

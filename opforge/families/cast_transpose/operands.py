@@ -36,7 +36,7 @@ def _per_tensor(formula: Formula) -> Iterator[Operand]:
     yield Updated("amax", "f32", single=True, returned=True)
     yield Input("noop", "f32", single=True, optional=True)
     if formula.backward:
-        yield Input("act_input", formula.input)
+        yield Input("act_input", formula.input, by_keyword=True)
     else:
         yield Unused("act_input", f"act_input goes with a derivative, and {formula.name} has none")
     yield Output("out", formula.output)

@@ -71,6 +71,19 @@ class Library(ABC):
     def allocator(self, name: str, element: ElementType) -> Allocator:
         """For the output of this name, or for "scratch"."""
 
+    def strided_allocator(self, name: str, element: ElementType) -> Callable[..., Any]:
+        """The same, with positive strides after the shape. The outermost axis keeps its padding to the end."""
+        empty = self.allocator(name, element)
+
+        def empty_strided(like: Any, shape: tuple[int, ...], strides: tuple[int, ...], stream: int | None) -> Any:
+            length = max(extent * max(stride, 1) for extent, stride in zip(shape, strides, strict=True))
+            return self.as_strided(empty(like, (length,), stream), shape, strides)
+
+        return empty_strided
+
+    def as_strided(self, flat: Any, shape: tuple[int, ...], strides: tuple[int, ...]) -> Any:
+        raise NotImplementedError
+
     def likeness(self, arrays: Sequence[Any], shapes: Sizes, strides: Sizes) -> Callable[..., bool] | None:
         """A quick test of as many arrays, if the library has one. It may fail for no reason, but those that pass have
         the types and traits of these, and these extents and strides, where None stands for any.

@@ -36,5 +36,8 @@ class Adapter(Library):
 
         return empty
 
+    def as_strided(self, flat: Any, shape: tuple[int, ...], strides: tuple[int, ...]) -> Any:
+        return cupy.lib.stride_tricks.as_strided(flat, shape, [stride * flat.itemsize for stride in strides])
+
     def stream_getter(self) -> Callable[[Any], int]:
         return lambda ordinal: cupy.cuda.get_current_stream(ordinal).ptr

@@ -34,3 +34,6 @@ class Adapter(Library):
                 raise no_room("the host", element, shape) from None
 
         return empty
+
+    def as_strided(self, flat: Any, shape: tuple[int, ...], strides: tuple[int, ...]) -> Any:
+        return np.lib.stride_tricks.as_strided(flat, shape, [stride * flat.itemsize for stride in strides])

@@ -41,3 +41,6 @@ class Adapter(Library):
             return like.allocate(name, Tensor.dense(element, shape))
 
         return empty
+
+    def strided_allocator(self, name: str, element: ElementType) -> Callable[..., RawArray]:
+        return lambda like, shape, strides, stream: like.allocate(name, Tensor(element, shape, strides))

@@ -108,5 +108,8 @@ class Adapter(Library):
 
         return empty
 
+    def as_strided(self, flat: Any, shape: tuple[int, ...], strides: tuple[int, ...]) -> Any:
+        return flat.as_strided(shape, [stride or 1 for stride in strides])
+
     def stream_getter(self) -> Callable[[Any], int]:
         return private.current_stream

@@ -31,6 +31,8 @@ def export(name: str, array: Any, stream: int) -> Export:
 
 
 def empty(like: Any, tensor: Tensor) -> Any:
+    if not tensor.is_dense:
+        raise ArgumentTypeError(f"an output would have the strides {tensor.strides}, and JAX's arrays are dense")
     if jax.dtypes.canonicalize_dtype(tensor.element.dtype) != tensor.element.dtype:
         raise ArgumentTypeError(f"the output is {tensor.element}, which JAX holds only with jax_enable_x64")
     try:

@@ -1,0 +1,128 @@
+"""An activation from the table. A gate multiplies the function of a row's left half by its right half."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from opforge.errors import ArgumentError, ArgumentTypeError, UnsupportedError, unknown_name
+from opforge.families.activations import Activation, activation_names, find_activation
+from opforge.families.stages.base import F32, Stage
+from opforge.families.stages.rows import Rows
+from opforge.families.stages.twin import EPSILON, Twin, Values
+from opforge.generator import Field, Scalar
+from opforge.generator.elements import ElementType
+from opforge.generator.operands import Operand, Unused
+
+# With the values that the profiler gives them.
+_PARAMETERS = {"negative_slope": 0.1, "lower_bound": -1.5, "upper_bound": 6.0}
+
+
+@dataclass(frozen=True)
+class Activate(Stage):
+    template = "stages/activation.j2"
+    headers = ("common/activations.cuh",)
+    function: Activation | None = None
+
+    @classmethod
+    def chosen(cls, input: ElementType, output: ElementType, **choices: Any) -> Self:
+        name = choices["activation"]
+        if name is not None and name not in activation_names():
+            raise unknown_name("activation", name, activation_names())
+        return cls(input, output, name and find_activation(name))
+
+    @classmethod
+    def variants(cls, input: ElementType, output: ElementType) -> Iterable[Self]:
+        return [cls(input, output, function) for function in (None, *map(find_activation, activation_names()))]
+
+    @property
+    def is_on(self) -> bool:
+        return self.function is not None
+
+    @property
+    def word(self) -> str:
+        return self.function.name if self.function else ""
+
+    @property
+    def halves(self) -> int:
+        return 2 if self.function and self.function.gated else 1
+
+    @property
+    def is_exact(self) -> bool:
+        return self.function is None or self.function.exact
+
+    @property
+    def defaults(self) -> Mapping[str, float]:
+        return self.function.parameters if self.function else {}
+
+    def description(self) -> str:
+        return self.word
+
+    def operands(self) -> Iterator[Operand]:
+        for name in _PARAMETERS:
+            if name in self.defaults:
+                yield Scalar(name, F32, None)
+            else:
+                owner = f"the activation {self.word}" if self.function else "a call with no activation"
+                yield Unused(name, f"{name} is not a parameter of {owner}", ArgumentTypeError)
+
+    def fields(self) -> Sequence[Field]:
+        return [Field.value(name, F32) for name in self.defaults]
+
+    def place(self, rows: Rows, given: Mapping[str, Any]) -> None:
+        if rows.width % self.halves:
+            raise ArgumentError(f"x has width {rows.width}; {self.word} needs an even one, to halve")
+        rows.width //= self.halves
+        rows.arguments |= checked_parameters(self.defaults, given)
+
+    def twin(self, twin: Twin, t: Values) -> Values:
+        assert self.function
+        width = t.low.shape[-1] // self.halves
+        result = twin.rounded_if_each(self._activated(self.function, twin, t[..., :width]))
+        return twin.rounded_if_each(result * t[..., width:]) if self.function.gated else result
+
+    def _activated(self, function: Activation, twin: Twin, t: Values) -> Values:
+        parameters = {name: twin.scalar(name, default) for name, default in self.defaults.items()}
+        true = np.asarray(function.reference(t.low if function.exact else t.low.astype(np.float64), **parameters))
+        if twin.aim == "reference" or (function.exact and twin.aim == "kernel"):
+            return Values.of(true)
+        error = (function.error_bound(F32.dtype) or 2 * EPSILON) * (1 + abs(true))
+        if not t.is_exact:  # No built-in activation is steeper than this.
+            error += (t.high - t.low) * (1.5 + 2 * abs(t).high * (function.name == "srelu"))
+        error = np.where(np.isfinite(true), error, 0)
+        return Values((true - error).astype(np.float32), (true + error).astype(np.float32))
+
+    def with_torch(self, t: Any, given: Mapping[str, Any]) -> Any:
+        if self.halves == 1:
+            return _in_torch(self.word, t, given)
+        left, right = t.chunk(2, -1)
+        return _in_torch(self.word, left, given) * right
+
+    def example(self, rows: Rows, flags: Mapping[str, Any]) -> dict[str, Any]:
+        rows.width //= self.halves
+        return {name: _PARAMETERS[name] for name in self.defaults}
+
+
+def checked_parameters(defaults: Mapping[str, float], given: Mapping[str, Any]) -> dict[str, Any]:
+    values = {name: default if given[name] is None else given[name] for name, default in defaults.items()}
+    if not values.get("lower_bound", 0) <= values.get("upper_bound", 0):
+        raise ArgumentError(
+            f"lower_bound is {values['lower_bound']:g}; it must be at most upper_bound, {values['upper_bound']:g}"
+        )
+    return values
+
+
+def _in_torch(name: str, t: Any, given: Mapping[str, Any]) -> Any:
+    from torch.nn import functional
+
+    name = {"swiglu": "silu", "geglu": "gelu", "geglu_tanh": "gelu_tanh"}.get(name, name)
+    if name in ("relu", "gelu", "silu", "sigmoid", "tanh", "hardswish"):
+        return getattr(functional, name)(t)
+    if name == "gelu_tanh":
+        return functional.gelu(t, approximate="tanh")
+    if name == "leaky_relu":
+        return functional.leaky_relu(t, given["negative_slope"])
+    if name == "clamp":
+        return t.clamp(given["lower_bound"], given["upper_bound"])
+    raise UnsupportedError(f"torch has no {name}")
