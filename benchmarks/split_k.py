@@ -1,22 +1,35 @@
 """Split-K against CUTLASS, torch and torch.compile: bits, speed, memory and the sanitizer."""
 
 import os
+import re
 import subprocess
 import sys
 import tempfile
+from dataclasses import replace
 from statistics import geometric_mean
 
 import opforge
 from benchmarks import harness
-from benchmarks.harness import measure, rows_for, table, target
+from benchmarks.harness import beside_the_floor, measure, rows_for, table, target
 from benchmarks.shapes import SUITE, random_shapes
 from opforge.manifest.operation import definition_of
+from opforge.profiler.bench import Bench, Settings
 from opforge.profiler.check import Selection, compile_all
 from opforge.profiler.results import Row
 from opforge.runtime.device import open_device
 
 PLAIN = "reduce_add_linear_combination_"
 PEERS = ("cutlass", "torch", "torch_compile")
+SHALLOW_PROBLEMS = (
+    ("bf16_f32_bf16", 4096, 4096, 1),
+    ("bf16_f32_bf16", 2752, 4096, 2),
+    ("bf16_f32_bf16", 8192, 7168, 2),
+    ("f16_f32_f32", 2752, 4096, 1),
+    ("f32_f32_bf16", 2752, 4096, 1),
+    ("swiglu_bf16_f32_bf16", 2752, 8192, 1),
+    ("swiglu_f16_f32_f16", 1664, 8192, 2),
+    ("swiglu_bf16_f32_bf16", 8192, 28672, 1),
+)
 FIRST_CALL = """
 import time, torch
 w = torch.ones(8, 16, 384, device="cuda"); torch.cuda.synchronize(); start = time.perf_counter()
@@ -55,6 +68,28 @@ def other_operations() -> None:
         harness.never_behind(types, [measure(rows_for(PLAIN + types, shape, ["cutlass"])) for shape in SUITE], PEERS)
 
 
+def shallow() -> None:
+    """One or two partitions, from 64 MB of traffic. The tests verify these kernels; here NumPy would take minutes."""
+    gpu = open_device(0)
+    bench = Bench(gpu, Settings(verify=False))
+    lines, defaults = [], []
+    for name, m, n, partitions in SHALLOW_PROBLEMS:
+        (default,) = rows_for(PLAIN + name, {"m": m, "n": n, "partitions": partitions})
+        offered = map(str, opforge.get(PLAIN + name).configurations)
+        rivals = [each for each in offered if re.fullmatch(r"shallow.*|registers.*_r1_d4", each)]
+        rows = [replace(default, configuration=each) for each in dict.fromkeys([default.configuration, *rivals])]
+        default, *others = bench.measure(rows)
+        if default.runtime_ms is None:
+            target(f"{name} runs at {default.problem_text}", default.status[:500], False)
+            continue
+        best = min((row for row in (default, *others) if row.runtime_ms), key=lambda row: row.microseconds)
+        defaults.append(default)
+        lines.append([name, m, n, partitions, *beside_the_floor(default), best.configuration, best.microseconds])
+    table(["operation", "m", "n", "partitions", "default", "floor", "share", "best configuration", "its time"], lines)
+    if defaults:
+        harness.reaches_the_floor("one or two partitions", defaults, 90)
+
+
 def _print(results: list[dict[str, Row]], columns: tuple[str, ...]) -> None:
     lines = [
         [*list(ours.arguments.values())[:3], *(r[c].microseconds for c in columns), (ours.floor_ms or 0) * 1e3]
@@ -78,7 +113,7 @@ def costs() -> None:
         )
     target("import and first call with an empty cache under 2 s", f"{seconds:.2f} s", seconds < 2)
 
-    definitions = [d for d in map(definition_of, opforge.find(PLAIN)) if d.core]
+    definitions = [definition_of(op) for op in opforge.find(PLAIN) if op.kind == "split_k" and definition_of(op).core]
     kernels = [kernel for d in definitions for kernel in Selection(d, d.configurations).kernels]
     faults = [fault for found in compile_all(kernels, [gpu.target.arch]) for fault in found]
     target("no register spills", f"{len(faults)} of {len(kernels)} kernels spill", not faults)
@@ -91,5 +126,5 @@ def sanitizer() -> None:
 
 
 if __name__ == "__main__":
-    parts = {"costs": costs, "bits": bits, "peers": against_peers, "others": other_operations, "sanitizer": sanitizer}
-    harness.main(__doc__, parts)
+    parts = {"costs": costs, "bits": bits, "peers": against_peers, "others": other_operations}
+    harness.main(__doc__, parts | {"shallow": shallow, "sanitizer": sanitizer})

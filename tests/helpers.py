@@ -11,7 +11,7 @@ from opforge.profiler.results import HEADER, Row
 from opforge.profiler.verify import mismatches
 
 PLAIN = "reduce_add_linear_combination_"
-PLAIN_NAMES = [op.name for op in opforge.find(PLAIN) if definition_of(op).core]
+PLAIN_NAMES = [op.name for op in opforge.find(PLAIN) if op.kind == "split_k" and definition_of(op).core]
 F32 = PLAIN + "f32_f32_f32"
 FAULTY = Path(__file__).parent / "plugins" / "faulty.py"
 

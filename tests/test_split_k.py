@@ -191,3 +191,21 @@ def test_the_default_can_always_run(name, partitions, n, multiprocessors, aligne
     problem = definition.problem(Tensor.dense(element, (partitions, n), 16 if aligned else element.size))
     choice = definition.choose(problem, Target("any", 80, multiprocessors, 4 << 20))
     assert definition.refusal(choice.configuration, problem) is None
+
+
+@pytest.mark.parametrize(
+    ("name", "m", "partitions", "expected"),
+    [
+        ("bf16_f32_bf16", 4096, 1, "shallow_t256_v8_r4_d1_plain"),
+        ("f16_f32_f32", 4096, 2, "shallow_t256_v4_r4_d2_plain"),
+        ("swiglu_bf16_f32_bf16", 4096, 1, "shallow_t256_v8_r2_d1_bare_rows"),
+        ("swiglu_bf16_f32_bf16", 4096, 3, "registers_t256_v8_r1_d4_rows"),
+        ("bf16_f32_bf16", 16, 1, "registers_t256_v8_r1_d4_cs_plain"),
+    ],
+)
+def test_only_large_problems_of_one_or_two_partitions_take_a_shallow_kernel(name, m, partitions, expected):
+    definition, target = definition_of(opforge.get(PLAIN + name)), Target("any", 90, 132, 50 << 20)
+    problem = definition.problem(**definition.example(m, 8192, partitions))
+    configuration = definition.choose(problem, target).configuration
+    (launch,) = definition.plan(configuration, problem, target).launches
+    assert f"{configuration}_{launch.entry.name}" == expected

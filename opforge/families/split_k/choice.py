@@ -7,7 +7,7 @@ over all the multiprocessors. The rule works in bytes, multiprocessors and L2 si
 from collections.abc import Sequence
 from math import log2
 
-from opforge.families.split_k.configurations import Configuration, Registers, Staged
+from opforge.families.split_k.configurations import SHALLOW, Configuration, Registers, Shallow, Staged
 from opforge.families.split_k.problem import SplitKProblem
 from opforge.generator import Choice, Target
 from opforge.generator.recording import shown
@@ -23,6 +23,9 @@ _STARVED_IN_ROUNDS, _STARVED_IN_ROUNDS_IF_NARROW, _STARVED_IN_ONE_ROUND = 1280, 
 _CROWDED_IN_ROUNDS, _CROWDED_IN_ONE_ROUND = 1536, 2048
 # A staged block has a multiprocessor to itself up to the first, and shares it with several from the second.
 _ONE_BLOCK, _SEVERAL_BLOCKS = 256, 512
+# A multiprocessor's 2048 threads take this many bytes at one pack each. Past it a problem runs in several waves, and
+# bytes in flight count for more than latency.
+_ONE_WAVE = 2048 * 16
 
 
 def choose(configurations: Sequence[Configuration], problem: SplitKProblem, target: Target) -> Choice:
@@ -30,6 +33,10 @@ def choose(configurations: Sequence[Configuration], problem: SplitKProblem, targ
     in_registers = [c for c in runnable if isinstance(c, Registers)]
     size = problem.tensors["workspace"].element.size
     share = problem.elements * size // target.multiprocessors
+    shallow = [c for c in runnable if isinstance(c, Shallow) and c.depth >= problem.partitions]
+    if shallow and share * (2 if problem.halves else 1) >= _ONE_WAVE:
+        return _shallow(shallow, problem)
+
     deepest = max(c.depth for c in in_registers)
     # Weights are not staged, so a staged kernel would wait for them batch by batch.
     if "weights" not in problem.tensors and _is_starved(problem, share, deepest):
@@ -48,6 +55,15 @@ def choose(configurations: Sequence[Configuration], problem: SplitKProblem, targ
         chosen,
         f"registers hold {chosen.depth} of the {shown(problem.partitions)} partitions at a time, "
         f"and {shown(share)} bytes of a partition per multiprocessor suit {chosen.vector * size}-byte loads",
+    )
+
+
+def _shallow(shallow: Sequence[Shallow], problem: SplitKProblem) -> Choice:
+    chosen = min(shallow, key=lambda c: c.depth)
+    return Choice(
+        chosen,
+        f"{shown(problem.elements)} outputs fill the GPU, and with no more than {SHALLOW} partitions "
+        "they need threads that keep many bytes in flight in few registers",
     )
 
 

@@ -23,7 +23,7 @@ class SplitK(Definition):
         self.sampled = sampled
         self.formula, self.name = formula, formula.name
         self.elements = (formula.workspace, formula.accumulator, formula.output)
-        self.configurations = configurations(formula.workspace.size, formula.gated)
+        self.configurations = configurations(formula.workspace.size, formula.output.size, formula.gated)
         self.core = not (formula.epilogue or formula.saturates)
         self.example = partial(examples.example, formula)
         value = "alpha * sum_k workspace[k] + beta * source + bias"
@@ -41,7 +41,7 @@ class SplitK(Definition):
         return arguments.make_problem(self.formula, **operands)
 
     def entries(self, configuration: Configuration) -> Sequence[Entry]:
-        return tuple(plan.entries(self.formula, configuration.threads).values())
+        return tuple(plan.entries_of(self.formula, configuration).values())
 
     def tilers(self, configuration: Configuration) -> Mapping[str, TVTiler]:
         return configuration.tilers

@@ -46,6 +46,7 @@ def check_calls(formula: Formula) -> Iterator[dict[str, Any]]:
     yield example(formula, 33, 136 * halves, 5, alpha, beta, bias="m")
     yield example(formula, 3, 48, 611)
     yield example(formula, 3, 705 * halves, 37, alpha)
+    yield example(formula, 35, 248 * halves, 1)
     yield example(formula, 5, 48, 19, bias="n")
     yield example(formula, 5, 48, 3, alpha) | {"bias": Tensor.dense(accumulator, (48,))}
 
@@ -55,6 +56,7 @@ def check_calls(formula: Formula) -> Iterator[dict[str, Any]]:
     column_major = Tensor(output, (7, 48 // halves), (1, 9), output.size)
     yield {"workspace": padded, "source": Tensor(output, (7, 48), (64, 1)), **on_device}
     yield {"workspace": padded, "out": column_major, "bias": Tensor(output, (48,), (-2,), output.size)}
+    yield {"workspace": replace(padded, shape=(2, 7, 48))}
     yield {"workspace": replace(padded, alignment=workspace.size), "axis": 1}
     yield {
         "workspace": Tensor(workspace, (3, 2, 5, 16), (24, -800, 80, 1)),

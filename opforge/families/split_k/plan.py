@@ -4,7 +4,7 @@ from functools import cache
 from typing import Any
 
 from opforge.families.modes import divisors
-from opforge.families.split_k.configurations import Configuration
+from opforge.families.split_k.configurations import Configuration, Shallow
 from opforge.families.split_k.formula import Formula
 from opforge.families.split_k.problem import SplitKProblem
 from opforge.generator import Entry, Field, Launch, Parameters, Plan
@@ -15,8 +15,12 @@ _TILED = ("workspace", "source", "out", "bias", "weights")
 _HALVED = ("workspace", "source", "bias")
 
 
+def entries_of(formula: Formula, configuration: Configuration) -> dict[str, Entry]:
+    return entries(formula, configuration.threads, has_bare_rows=isinstance(configuration, Shallow))
+
+
 @cache
-def entries(formula: Formula, threads: int) -> dict[str, Entry]:
+def entries(formula: Formula, threads: int, *, has_bare_rows: bool = False) -> dict[str, Entry]:
     """From the leanest to the most general: on a small problem, each instruction before the first load shows."""
     plain = [
         Field.value("elements", "s64"),
@@ -57,6 +61,9 @@ def entries(formula: Formula, threads: int) -> dict[str, Entry]:
     weights = [Field.pointer("weights", "f32"), Field.value("weights_step", "s64")]
 
     kinds = {} if formula.gated else {"plain": [], "biased": width + bias}
+    if has_bare_rows:
+        # The registers that a source and a bias would take cost resident threads, and so bytes in flight.
+        kinds["bare_rows"] = rows
     kinds |= {"rows": general + rows, "strided": strided}
     if formula.takes_weights:
         kinds |= {
@@ -72,8 +79,9 @@ def entries(formula: Formula, threads: int) -> dict[str, Entry]:
 
 def _parameters(name: str, fields: list[Field]) -> Parameters:
     traits = {
-        "kBiased": name not in ("plain", "weighted"),
-        "kGeneral": name not in ("plain", "biased", "weighted"),
+        "kBiased": name not in ("plain", "bare_rows", "weighted"),
+        "kGeneral": name not in ("plain", "bare_rows", "biased", "weighted"),
+        "kRowStrides": name not in ("plain", "biased"),
         "kStrided": name.endswith("strided"),
         "kWeighted": name.startswith("weighted"),
     }
@@ -83,7 +91,11 @@ def _parameters(name: str, fields: list[Field]) -> Parameters:
 def plan(formula: Formula, configuration: Configuration, problem: SplitKProblem) -> Plan:
     if problem.elements == 0:
         return Plan([])
-    entry = entries(formula, configuration.threads)[problem.entry(configuration.output_vector)]
+    offered = entries_of(formula, configuration)
+    name = problem.entry(configuration.output_vector)
+    if name == "rows" and problem.is_bare and "bare_rows" in offered:
+        name = "bare_rows"
+    entry = offered[name]
     blocks = -(-problem.elements // configuration.columns)
     shared_bytes = configuration.shared_elements(problem.partitions) * formula.workspace.size
     return Plan([Launch(entry, (blocks,), arguments(formula, problem), shared_bytes)])

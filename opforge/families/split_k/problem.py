@@ -34,6 +34,11 @@ class SplitKProblem(Problem):
     def elements(self) -> int:
         return self.tensors["out"].size
 
+    @property
+    def is_bare(self) -> bool:
+        """Whether it has no source, bias or weights, and its alpha is a number."""
+        return self.tensors.keys() <= _LEAN
+
     @cached_property
     def widest_load(self) -> int:
         """The most elements of the workspace that one aligned access can take."""
@@ -49,7 +54,7 @@ class SplitKProblem(Problem):
         inner, *outer = self.modes
         weighted = "weighted_" if "weights" in self.tensors else ""
         packed = all(self._packs(name, width) for name in _MATRICES if name in self.tensors)
-        if packed and not outer and self.tensors.keys() <= _LEAN and not self.halves:
+        if packed and not outer and self.is_bare and not self.halves:
             return "plain"
         strides = [stride for mode in self.modes for stride in mode.strides.values()]
         fits_32_bits = self.elements < 2**31 and all(0 <= stride < 2**32 for stride in strides)
