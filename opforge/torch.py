@@ -145,7 +145,8 @@ class _Spec(NamedTuple):
         return operation_by_key(self.key)._dispatcher
 
     def keywords(self, tensors: Sequence[Any], reals: Sequence[float], integers: Sequence[int]) -> dict[str, Any]:
-        return dict(zip(self.names, (*tensors, *reals, *integers), strict=True), **self.constants)
+        # An output that was asked for with True is among the tensors once it has been allocated.
+        return self.constants | dict(zip(self.names, (*tensors, *reals, *integers), strict=True))
 
 
 @cache

@@ -12,7 +12,6 @@ import opforge
 from opforge.generator.team import TeamMemory
 from opforge.manifest import loader
 from opforge.manifest.operation import definition_of
-from opforge.profiler.check import Selection
 from opforge.profiler.runners import kernel_runner
 from opforge.profiler.verify import find_fault
 from opforge.profiler.workspace import Workspace
@@ -63,9 +62,10 @@ def draw_call(rng, op, configuration, target):
 def test_any_call(device, batch):
     rng, op, configuration = draw_subject(batch)
     definition = definition_of(op)
-    loader.load(device, Selection(definition, [configuration]).kernels)
-    for number in range(BATCH):
-        call = draw_call(rng, op, configuration, device.target)
+    calls = [draw_call(rng, op, configuration, device.target) for _ in range(BATCH)]
+    plans = [definition.plan(configuration, definition.problem(**call), device.target) for call in calls]
+    loader.load(device, [kernel for plan in plans for kernel in loader.plan_kernels(definition, configuration, plan)])
+    for number, call in enumerate(calls):
         workspace = WithSpecialValues(device, definition, call, seed=batch * BATCH + number)
         kernel_runner(workspace, definition, configuration, rng.random() < 0.5 and device.target.arch >= 90)([0], 0)
         device.synchronize()

@@ -128,3 +128,19 @@ def test_a_team_and_a_bound_launch_break_the_graph_and_run(rand):
     with opforge.Team.local(2) as team:
         broken = torch.compile(lambda x: team.allreduce(x * 2)[0] + launch(), backend="aot_eager")
         assert torch.equal(broken(x), 2 * x.sum(0) + x.sum(0))
+
+
+def test_an_epilogue_with_dynamic_rows_an_updated_residual_and_strided_scales(rand, compiled):
+    def layer(x, residual, weight):
+        norm = {"norm": "rms", "norm_weight": weight, "normed": True, "constant": ("norm_weight",)}
+        fp8 = {"out_dtype": "e4m3", "block": (1, 128), "scale_layout": "deepgemm"}
+        r = opforge.epilogue(x, axis=0, residual=residual, residual_out=residual, **norm, **fp8)
+        return r.out.float(), r.normed, r.scale_inv
+
+    fused = compiled(layer)
+    for m in (3, 5, 10):
+        x, residual, weight = rand(2, m, 256), rand(m, 256), rand(256)
+        copy = residual.clone()
+        for got, expected in zip(fused(x, residual, weight), layer(x, copy, weight), strict=True):
+            assert torch.equal(got, expected)
+        assert torch.equal(residual, copy)
