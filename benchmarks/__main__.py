@@ -3,7 +3,17 @@
 import subprocess
 import sys
 
-NAMES = ("split_k", "epilogues", "axis_reduce", "cast_transpose", "collective", "calls", "profiler", "endurance")
+NAMES = (
+    "split_k",
+    "epilogues",
+    "axis_reduce",
+    "cast_transpose",
+    "collective",
+    "attention",
+    "calls",
+    "profiler",
+    "endurance",
+)
 
 if __name__ == "__main__":
     failed = [name for name in NAMES if subprocess.call([sys.executable, "-m", f"benchmarks.{name}"])]

@@ -6,7 +6,7 @@ from typing import Any, Never, TypeAlias
 import numpy as np
 
 from opforge.errors import ArgumentError, CompileError, unknown_name
-from opforge.families import axis_reduce, split_k
+from opforge.families import attention, axis_reduce, split_k
 from opforge.families import cast_transpose as casts
 from opforge.families import epilogue as epilogues
 from opforge.families.activations import add_activation, find_activation, user_activation
@@ -370,6 +370,40 @@ def quantize_blockwise(
         **unknown,
     }
     return call_chosen(choices, (x,), keywords, stream)
+
+
+@refuses_unknown_keywords
+def merge_attention(
+    values: Array,
+    lse: Array,
+    *,
+    axis: int = 0,
+    base: str | float = "e",
+    out_dtype: DType | None = None,
+    out: Array | None = None,
+    lse_out: Array | None = None,
+    config: object = None,
+    stream: Stream | None = None,
+    pdl: bool | None = None,
+    **unknown: Never,
+) -> attention.MergeResult:
+    """Finishes split-KV attention: a named tuple of out, the splits' values weighted by softmax(lse), and their lse.
+
+    Args:
+        values: Each split's attention output, such as (splits, tokens, heads, d), in f32, f16 or bf16.
+        lse: Each split's log-sum-exp, in f32, of that shape without d. A split where it is infinite is skipped.
+        axis: Where the splits are, among the axes of `values`.
+        base: Of the logarithm: "e", as in FlashAttention and vLLM, or 2, as in FlashInfer.
+        out_dtype: The output's type; else that of `out`, else that of `values`.
+        out: The array to write and return; else a new one of the inputs' library.
+        lse_out: The same, for the merged lse, which is in f32 and in the same base.
+        config: A configuration or its name; else the tuned one, or the default.
+        stream: Else the current one of the arrays' library.
+        pdl: Programmatic dependent launch; if left out, on from sm_90.
+    """
+    choices = attention.operation_name, dtype_of("values", values), output_dtype(out_dtype, out)
+    keywords = {"axis": axis, "base": base, "out": out, "lse_out": lse_out, "config": config, "pdl": pdl, **unknown}
+    return call_chosen(choices, (values, lse), keywords, stream)
 
 
 def register_activation(name: str, *, cuda: str, reference: Callable[[np.ndarray], np.ndarray]) -> None:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -24,9 +25,11 @@ class Form(NamedTuple):
     name: str
     twice: float
     keywords: Callable = dict
+    beside: Callable = lambda x: {}
+    """Further inputs, whose shapes follow from x's."""
 
     def __call__(self, x, **more):
-        return opforge.get(self.name)(x, **self.keywords() | more)
+        return opforge.get(self.name)(x, **self.keywords() | self.beside(x) | more)
 
     def first(self, x, **more):
         result = self(x, **more)
@@ -42,11 +45,25 @@ def with_team(**others):
     return lambda: {"team": Team.local(2, timeout=20), **others}
 
 
+def equal_lse(x):
+    shape = tuple(x.shape[:-1])
+    if isinstance(x, Tensor):
+        return {"lse": Tensor.dense("f32", shape)}
+    return {"lse": np.zeros(shape, np.float32) if isinstance(x, np.ndarray) else zero_on(x.device).expand(shape)}
+
+
+@cache
+def zero_on(device):
+    """One for all calls, so that no stream has to wait for it to be filled."""
+    return pytest.importorskip("torch").zeros((), device=device)
+
+
 FORMS = {
     "split_k": Form("reduce_add_linear_combination_bf16_f32_bf16", 4),
     "axis_reduce": Form("axis_reduce_sum_bf16_f32_bf16", 4, lambda: {"axis": 0}),
     "cast": Form("cast_transpose_dbias_bf16_e4m3", 2),
     "blockwise": Form("quantize_transpose_vector_blockwise_bf16_e4m3", 256),
+    "attention": Form("attention_merge_bf16_f32_bf16", 2, beside=equal_lse),
     "allreduce": Form("tile_sum_allreduce_bf16", 4, with_team()),
     "fused": Form("tile_split_k_allreduce_bf16_f32_bf16", 4, with_team(axis=0)),
 }
@@ -75,7 +92,8 @@ def torch(monkeypatch):
 def test_an_offset_pointer_after_an_aligned_call_of_the_same_shape(device, form):
     form, x = form.bound_keywords(), twos(form, 8, 128)
     result = form(x)
-    arrays = {"x": x} | (result._asdict() if isinstance(result, tuple) else {"out": result})
+    outputs = definition_of(opforge.get(form.name)).outputs
+    arrays = {"x": x} | dict(zip(outputs, result if isinstance(result, tuple) else [result], strict=True))
     arrays = {name: array for name, array in arrays.items() if array is not None}
     for shifted in (None, *arrays):
         given = {
@@ -137,7 +155,7 @@ def test_no_grid_passes_the_limit_of_65535(form, shape):
     x = Tensor(definition.elements[0], (2, m, n), (m * (n + 8), n + 8, 1))
     x = Tensor(x.element, (2, 1, m, n), (x.strides[0], 0, *x.strides[1:])) if form is FORMS["fused"] else x
     keywords = {name: value._seat.layout if name == "team" else value for name, value in form.keywords().items()}
-    problem = definition.problem(x, **keywords)
+    problem = definition.problem(x, **keywords, **form.beside(x))
     runnable = [c for c in definition.configurations if not definition.refusal(c, problem)]
     assert runnable and all(definition.plan(c, problem, open_device(None).target).launches for c in runnable)
 
@@ -153,10 +171,11 @@ def test_blockwise_scales_past_the_grid_limit(device):
 def test_extents_past_the_grid_limit_and_past_32_bits(torch, form, shape):
     x = torch.full((2, shape[0], shape[1] + 8), 2, dtype=torch.bfloat16, device="cuda")[:, :, : shape[1]]
     result = form(shaped(form, x))
-    for out in (result.out, result.out_t) if isinstance(result, tuple) else (result,):
+    named = result._asdict() if isinstance(result, tuple) else {"out": result}
+    for out in (named[name] for name in named.keys() & {"out", "out_t"}):
         bits = torch.tensor(form.twice).to(out.dtype).view(kind := torch.int8 if out.itemsize == 1 else torch.int16)
         assert [int(extreme) for extreme in out.view(kind).aminmax()] == [int(bits)] * 2
-    del x, result, out
+    del x, result, named, out
     torch.cuda.empty_cache()
 
 
@@ -164,7 +183,9 @@ def test_eight_new_threads_call_one_operation(device, form):
     op, keywords = opforge.Manifest().get(form.name), [form.keywords() for _ in range(8)]
     inputs = [shaped(form, random((2, 3, 64), "bf16", seed)) for seed in range(8)]
     with ThreadPoolExecutor(8) as pool:
-        results = list(pool.map(lambda x, own: [op(x, **own) for _ in range(5)][-1], inputs, keywords))
+        results = list(
+            pool.map(lambda x, own: [op(x, **own, **form.beside(x)) for _ in range(5)][-1], inputs, keywords)
+        )
     for x, result in zip(inputs, results, strict=True):
         assert_same_bits(result[0] if isinstance(result, tuple) else result, form.first(x))
 
@@ -207,7 +228,7 @@ def test_nothing_is_read_before_a_late_producer_has_finished(torch, form):
     if torch.cuda.get_device_capability() < (9, 0):
         pytest.skip("pdl needs sm_90")
     x, stream = torch.zeros(2, 16, 256, dtype=torch.bfloat16, device="cuda"), cupy.cuda.Stream()
-    launch = opforge.get(form.name).bind(shaped(form, x), **form.keywords(), pdl=True, stream=stream)
+    launch = opforge.get(form.name).bind(shaped(form, x), **form.keywords(), **form.beside(x), pdl=True, stream=stream)
     torch.cuda.synchronize()
     with stream:
         cupy.RawKernel(LATE_PRODUCER, "produce")((1,), (256,), (np.uint64(x.data_ptr()), np.int32(x.numel())))
@@ -238,6 +259,7 @@ def test_arrays_on_a_gpu_that_is_not_current(torch, form):
     [
         "--operation=axis_reduce --outer=2048 --length=4096",
         "--operation=cast_transpose --m=2048 --n=2048",
+        "--operation=attention_merge --tokens=128 --splits=16",
         "--operation=collective --m=128 --n=4096",
     ],
 )

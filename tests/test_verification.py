@@ -50,6 +50,7 @@ def one_step(values, direction):
         ("axis_reduce_sum_bf16_f32_bf16", AXIS, {}, "out"),
         ("axis_reduce_mean_f16_f32_f16", AXIS, {}, "out"),
         ("axis_reduce_prod_bf16_f32_bf16", AXIS, {}, "out"),
+        ("attention_merge_bf16_f32_bf16", {"tokens": 8, "splits": 9, "heads": 8, "head_dim": 64}, {}, "out"),
         ("cast_transpose_gelu_bf16_e4m3", CAST, {}, "out"),
         ("cast_transpose_gelu_f32_e5m2", CAST, {"scale": -3.0}, "out_t"),
         ("cast_transpose_dgated_silu_bf16_bf16", CAST, {}, "out"),
@@ -124,6 +125,7 @@ def test_a_plain_number_still_allows_a_step_on_top():
         (PLAIN + "swiglu_bf16_f32_e4m3", {"m": 1, "n": 2**23, "partitions": 2}),
         ("cast_transpose_dbias_dsilu_bf16_e4m3", {"m": 64, "n": 2**18}),
         ("quantize_transpose_vector_blockwise_bf16_e4m3", {"m": 128, "n": 2**17}),
+        ("attention_merge_bf16_f32_bf16", {"tokens": 512, "splits": 8, "heads": 32, "head_dim": 128}),
         ("tile_max_allreduce_bf16", {"ranks": 2, "m": 1, "n": 2**22}),
     ],
 )

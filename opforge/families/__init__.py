@@ -1,5 +1,12 @@
 """The built-in families: one folder each."""
 
-from opforge.families import axis_reduce, cast_transpose, collective, epilogue, split_k
+from opforge.families import attention, axis_reduce, cast_transpose, collective, epilogue, split_k
 
-BUILT_IN = (split_k.FAMILY, axis_reduce.FAMILY, cast_transpose.FAMILY, collective.FAMILY, epilogue.FAMILY)
+BUILT_IN = (
+    split_k.FAMILY,
+    axis_reduce.FAMILY,
+    cast_transpose.FAMILY,
+    collective.FAMILY,
+    epilogue.FAMILY,
+    attention.FAMILY,
+)

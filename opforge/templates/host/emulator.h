@@ -18,6 +18,7 @@
 #define __shared__ static thread_local
 #define __launch_bounds__(...)
 #define __syncthreads() emulator::barrier(__LINE__)
+#define __syncthreads_or(vote) emulator::any_of(blockDim.x * blockDim.y * blockDim.z, vote)
 #define __shfl_sync emulator::shuffle
 
 template <class T>
@@ -49,6 +50,7 @@ inline unsigned long long __umul64hi(unsigned long long a, unsigned long long b)
 // CUDA's own functions that an activation is likely to use. The C library has reserved some of the names.
 #define __expf expf
 #define __logf logf
+#define __log2f log2f
 #define __powf powf
 #define __sinf sinf
 #define __cosf cosf

@@ -148,10 +148,11 @@ void barrier(int line) {
   switch_from(current->context, scheduler);
 }
 
-unsigned shuffle(unsigned mask, unsigned value, int lane) {
+unsigned shuffle(unsigned mask, unsigned value, int lane, int width) {
   Thread* const self = current;
-  if (!(mask >> (self - threads) % 32 & 1) || !(mask >> lane % 32 & 1)) fail("a shuffle's lane is outside its mask");
-  self->state = State::kAtShuffle, self->shuffle_mask = mask, self->shuffle_lane = lane % 32, self->offered = value;
+  lane = (self - threads) % 32 / width * width + lane % width;
+  if (!(mask >> (self - threads) % 32 & 1) || !(mask >> lane & 1)) fail("a shuffle's lane is outside its mask");
+  self->state = State::kAtShuffle, self->shuffle_mask = mask, self->shuffle_lane = lane, self->offered = value;
   switch_from(self->context, scheduler);
   return self->received;
 }

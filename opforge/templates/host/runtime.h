@@ -23,7 +23,7 @@ void commit_copies();
 void wait_for_copies(int pending);
 
 void barrier(int line);
-unsigned shuffle(unsigned mask, unsigned value, int lane);
+unsigned shuffle(unsigned mask, unsigned value, int lane, int width = 32);
 unsigned shuffle_xor(unsigned mask, unsigned value, int distance);
 // A barrier among an aligned run of threads, which tells each whether any voted.
 bool any_of(int voters, bool vote);
