@@ -72,6 +72,8 @@ def _depth(splits: int, deepest: int) -> int:
 
 
 def _bytes_per_access(share: int, depth: int) -> int:
+    if depth <= 4:
+        return 16
     for width in (16, 8):
         if width * depth <= _BYTES_IN_FLIGHT_PER_THREAD and share >= width * _LEAST_THREADS:
             return width
