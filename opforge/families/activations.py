@@ -32,7 +32,13 @@ class Activation:
         """The result y is within this times 1 + |y| of the true value."""
         return 0.0 if self.exact else self.f64_error if dtype == np.float64 else F32_ERROR
 
+    def steepest(self, magnitude: np.ndarray) -> Any:
+        """A bound on the slope, up to this magnitude of x."""
+        return np.fmax(_HARDSWISH_SLOPE, self.derivative(magnitude)) if self.derivative else _HARDSWISH_SLOPE
 
+
+# No built-in activation is steeper but srelu, whose slope grows with x.
+_HARDSWISH_SLOPE = 1.5
 F32_ERROR = 2.0**-20
 
 

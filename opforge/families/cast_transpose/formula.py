@@ -7,6 +7,10 @@ from typing import Any, Literal
 
 from opforge.errors import ArgumentError, ArgumentTypeError, unknown_name
 from opforge.families.activations import BUILT_IN, Activation, activations, is_built_in
+from opforge.families.stages.activation import Activate
+from opforge.families.stages.base import headers_of
+from opforge.families.stages.given_scale import GivenScale
+from opforge.families.stages.quantise import Quantise
 from opforge.families.switch import switch
 from opforge.generator.elements import ELEMENT_TYPES, ElementType, element_type
 
@@ -35,6 +39,19 @@ class Formula:
             return f"quantize_transpose_{self.block}_blockwise_{self.input}_{self.output}"
         fused = f"_{'d' * self.backward}{'gated_' * self.gated}{self.activation.name}" if self.activation else ""
         return f"cast_transpose{'_dbias' * self.dbias}{fused}_{self.input}_{self.output}"
+
+    @property
+    def activate(self) -> Activate:
+        return Activate(self.input, self.output, self.activation)
+
+    @property
+    def quantise(self) -> GivenScale:
+        return Quantise(self.input, self.output, BLOCK) if self.block else GivenScale(self.input, self.output)
+
+    @property
+    def headers(self) -> list[str]:
+        """A wide output has an amax too."""
+        return [*self.quantise.headers, *headers_of([self.activate]), *["common/derivatives.cuh"] * self.backward]
 
     @property
     def operands(self) -> int:

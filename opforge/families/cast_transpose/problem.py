@@ -7,6 +7,7 @@ from typing import Any
 from opforge.errors import ArgumentError
 from opforge.families.cast_transpose.formula import BLOCK, Formula
 from opforge.families.quantise import largest
+from opforge.families.stages.quantise import scale_mask
 from opforge.families.switch import switch
 from opforge.generator import Problem, Tensor, element_type
 from opforge.generator.tensor import WIDEST_ACCESS, Mode, coalesce, expect_output
@@ -95,7 +96,7 @@ def blockwise(
 ) -> CastProblem:
     tensors = {"x": _input(x)}
     m, n = prod(x.shape[:-1]), x.shape[-1]
-    scalars = {"epsilon": epsilon, "scale_mask": -(1 << 23) if switch("pow2", pow2) else -1}
+    scalars = {"epsilon": epsilon, "scale_mask": scale_mask(switch("pow2", pow2))}
     if not epsilon >= 0:
         raise ArgumentError(f"epsilon is {epsilon:g}; it must be 0 or more")
     if largest(F32) < epsilon < inf:

@@ -11,7 +11,9 @@ from opforge.families.activations import F32_ERROR
 from opforge.families.cast_transpose.formula import BLOCK, Formula
 from opforge.families.cast_transpose.plan import BAND, FINISH_TILE
 from opforge.families.cast_transpose.problem import scales_shape
-from opforge.families.quantise import largest, magnitudes, raised_amax, raised_amax_interval, saturate
+from opforge.families.quantise import largest, magnitudes, raised_amax, raised_amax_interval
+from opforge.families.stages.quantise import found_scale
+from opforge.families.stages.twin import given_scalar
 from opforge.generator.boxes import BOX_ELEMENTS, boxes
 from opforge.generator.interval import Interval
 
@@ -58,7 +60,7 @@ class _Outputs:
         self._bands = np.zeros((-(-shape[0] // BAND), shape[1] * formula.dbias), np.float32)
 
     def cast(self, rows: slice, columns: slice, v: np.ndarray) -> None:
-        self.out[rows, columns] = saturate(v * self.scale, self.formula.output) if self.out.itemsize == 1 else v
+        self.out[rows, columns] = self.formula.quantise.converted(v, self.scale)
 
     def add(self, rows: slice, columns: slice, v: np.ndarray) -> None:
         if self.formula.dbias:
@@ -78,11 +80,11 @@ class _Outputs:
 
 @np.errstate(all="ignore")
 def per_tensor(
-    formula: Formula, x: np.ndarray, scale: Any = None, amax: Any = None, act_input: Any = None, **others: Any
+    formula: Formula, x: np.ndarray, amax: Any = None, act_input: Any = None, **others: Any
 ) -> dict[str, np.ndarray]:
     """With a noop that is not 1."""
     values = _Values(formula, x, act_input)
-    outputs = _Outputs(formula, values.shape, _scale(scale))
+    outputs = _Outputs(formula, values.shape, given_scalar(others, "scale", 1))
 
     def tile(rows: slice, columns: slice) -> float:
         v = values.tile(rows, columns)
@@ -102,7 +104,7 @@ def tolerance(formula: Formula, inputs: Mapping[str, Any], peer: bool) -> dict[s
     """
     if formula.block or not (peer or (formula.activation and not formula.activation.exact)):
         return {}
-    values, scale, held = _Values(formula, **inputs), _scale(inputs.get("scale")), _held(inputs.get("amax"))
+    values, scale, held = _Values(formula, **inputs), given_scalar(inputs, "scale", 1), _held(inputs.get("amax"))
     low, high = _Outputs(formula, values.shape, scale), _Outputs(formula, values.shape, scale)
 
     def tile(rows: slice, columns: slice) -> Interval:
@@ -133,13 +135,9 @@ def blockwise(
 
     def quantise(v: np.ndarray, height: int, width: int) -> tuple[np.ndarray, np.ndarray]:
         a = _in_groups(_in_groups(magnitudes(v), height).max(1).T, width).max(1).T
-        a = np.maximum(a, np.float32(epsilon))
-        s = np.float32(largest(formula.output)) / a
-        s = np.where(
-            (a == 0) | np.isinf(a), np.float32(1), np.where(np.isinf(s), np.float32(largest(formula.input)), s)
-        )
-        s = (s.view(np.int32) >> 23 << 23).view(np.float32) if pow2 else s
-        return saturate(v * s.repeat(height, 0)[: len(v)].repeat(width, 1)[:, : v.shape[1]], formula.output), 1 / s
+        s = found_scale(a, epsilon, formula.quantise.limit, largest(formula.input), pow2)
+        of_elements = s.repeat(height, 0)[: len(v)].repeat(width, 1)[:, : v.shape[1]]
+        return formula.quantise.converted(v, of_elements), 1 / s
 
     def tile(rows: slice, columns: slice) -> None:
         v = x[rows, columns].astype(np.float32)
@@ -205,7 +203,3 @@ def _folded(array: Any) -> Any:
 
 def _held(amax: Any) -> np.ndarray:
     return np.zeros(1, np.float32) if amax is None else amax
-
-
-def _scale(scale: Any) -> np.float32:
-    return np.asarray(1 if scale is None else scale, np.float32).flat[0]

@@ -11,6 +11,7 @@ from opforge.families.epilogue import choice, examples, plan, reference, variant
 from opforge.families.epilogue.configurations import Tiling, configurations
 from opforge.families.epilogue.formula import PREFIX, Formula, formula_named
 from opforge.families.epilogue.problem import EpilogueProblem, make_problem
+from opforge.families.stages.base import headers_of
 from opforge.families.stages.quantise import Quantise
 from opforge.families.stages.twin import GROUP
 from opforge.generator import Choice, Definition, Entry, Operands, Option, Plan, Target, Tensor, TVTiler, element_type
@@ -61,7 +62,7 @@ class Epilogue(Definition):
 
     def device_headers(self, tiling: Tiling) -> list[str]:
         own = ["common/convert.cuh", "common/scheduling.cuh", *["common/cluster.cuh"] * (tiling.blocks > 1)]
-        return own + [header for stage in self.formula.active for header in stage.headers]
+        return own + headers_of(self.formula.stages)
 
     @cache  # noqa: B019  Definitions last as long as the process.
     def entries(self, tiling: Tiling) -> Sequence[Entry]:

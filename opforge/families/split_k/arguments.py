@@ -9,11 +9,11 @@ from typing import Any
 from opforge.errors import ArgumentError, ArgumentTypeError
 from opforge.families.split_k.formula import F32, Formula
 from opforge.families.split_k.problem import SplitKProblem
-from opforge.generator import Input, Option, Output, Scalar, Tensor, Updated
+from opforge.families.stages.rows import Rows
+from opforge.families.stages.total import MOST_PARTITIONS
+from opforge.generator import Input, Option, Output, Scalar, Tensor
 from opforge.generator.operands import Operand, Unused
 from opforge.generator.tensor import expect_output, expect_shape
-
-MOST_PARTITIONS = 2**30
 
 
 def operands(formula: Formula, *, per_rank: bool = False) -> Iterator[Operand]:
@@ -29,18 +29,8 @@ def operands(formula: Formula, *, per_rank: bool = False) -> Iterator[Operand]:
     else:
         reason = f"weights need an f32 or f64 accumulator, and this one is {formula.accumulator}"
         yield Unused("weights", reason, ArgumentTypeError)
-    if formula.saturates:
-        yield Scalar("scale", F32, None, or_array=True)
-        yield Updated("amax", F32, single=True)
-    else:
-        reason = f"scale and amax go with e4m3, e5m2 and s8 outputs, and this one is {formula.output}"
-        yield Unused("scale", reason)
-        yield Unused("amax", reason)
-    for name in ("negative_slope", "lower_bound", "upper_bound"):
-        if formula.activation and name in formula.activation.parameters:
-            yield Scalar(name, formula.real, None)
-        else:
-            yield Unused(name, f"{name} is not a parameter of {formula.name}", ArgumentTypeError)
+    for stage in formula.stages:
+        yield from stage.operands()
 
 
 def make_problem(
@@ -53,28 +43,25 @@ def make_problem(
     axis: Any,
     bias: Tensor | None,
     weights: Tensor | None = None,
-    scale: Any = None,
-    amax: Tensor | None = None,
-    **parameters: Any,
+    **of_stages: Any,
 ) -> SplitKProblem:
     axis = _summed_axis(workspace, axis)
     summed = _without(workspace.shape, axis)
-    if formula.gated and summed[-1] % 2:
-        raise ArgumentError(f"workspace has width {summed[-1]}; {formula.epilogue} needs an even one, to halve")
-    shape = (*summed[:-1], summed[-1] // 2) if formula.gated else summed
+    rows = Rows(formula.output, summed[:-1], summed[-1], input_name="workspace")
+    for stage in formula.stages:
+        stage.place(rows, of_stages)
+    shape = rows.shape
     out = expect_output("out", out, formula.output, shape)
     tensors = {"workspace": workspace, "out": out}
     strides = {"workspace": _without(workspace.strides, axis), "out": out.strides}
     partition_strides = {"workspace": workspace.strides[axis]}
 
-    scalars = _parameters(formula, parameters)
-    factors = {"alpha": alpha, "beta": 0 if beta is None else beta, "scale": 1 if scale is None else scale}
-    for name, value in factors.items():
+    scalars = dict(rows.arguments)
+    for name, value in {"alpha": alpha, "beta": 0 if beta is None else beta}.items():
         if isinstance(value, Tensor):
             tensors[name] = value
         scalars[name] = 0 if name in tensors else value
-    if amax is not None:
-        tensors["amax"] = amax
+    tensors |= rows.tensors
 
     if source is not None:
         expect_shape("source", source, summed)
@@ -124,16 +111,6 @@ def _weight_strides(weights: Tensor, shape: tuple[int, ...], axis: int) -> tuple
     if axis == len(shape) - 1:
         raise ArgumentError(f"weights are per row of the workspace, so axis must not be the last, {axis}")
     return (*expect_shape("weights", weights, shape[:-1]).strides, 0)
-
-
-def _parameters(formula: Formula, given: dict[str, Any]) -> dict[str, Any]:
-    defaults = formula.activation.parameters if formula.activation else {}
-    values = {name: default if given[name] is None else given[name] for name, default in defaults.items()}
-    if not values.get("lower_bound", 0) <= values.get("upper_bound", 0):
-        raise ArgumentError(
-            f"lower_bound is {values['lower_bound']:g}; it must be at most upper_bound, {values['upper_bound']:g}"
-        )
-    return values
 
 
 @cache

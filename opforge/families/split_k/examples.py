@@ -5,9 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 from opforge.families.split_k.formula import F32, Formula
+from opforge.families.stages.rows import Rows
 from opforge.generator import Tensor
-
-_PARAMETERS = {"negative_slope": 0.1, "lower_bound": -1.5, "upper_bound": 6.0}
 
 
 def example(
@@ -32,9 +31,9 @@ def example(
         )
     if weights != "none":
         call |= {"weights": Tensor.dense("f32", rows), "axis": len(rows) - 1 if weights == "mk" else 0}
-    if formula.saturates:
-        call |= {"scale": 24.0, "amax": Tensor.dense("f32", (1,))}
-    return call | {name: _PARAMETERS[name] for name in (formula.activation.parameters if formula.activation else ())}
+    for stage in formula.stages:
+        call |= stage.example(Rows(formula.output, (*batch, m), n), {})
+    return call
 
 
 def check_calls(formula: Formula) -> Iterator[dict[str, Any]]:

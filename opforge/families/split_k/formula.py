@@ -1,4 +1,4 @@
-"""What a split-K operation computes: its types and its epilogue."""
+"""What a split-K operation computes: its types, and the stages that follow its linear combination."""
 
 from dataclasses import dataclass
 from functools import cache, cached_property
@@ -6,6 +6,10 @@ from typing import Any
 
 from opforge.errors import ArgumentTypeError, unknown_name
 from opforge.families.activations import Activation, activation_names, activations, find_activation
+from opforge.families.stages.activation import Activate
+from opforge.families.stages.base import Stage, headers_of
+from opforge.families.stages.given_scale import GivenScale
+from opforge.families.stages.total import Total
 from opforge.generator.elements import ELEMENT_TYPES, ElementType, element_type
 
 F32, F64 = ELEMENT_TYPES["f32"], ELEMENT_TYPES["f64"]
@@ -41,10 +45,22 @@ class Formula:
     def gated(self) -> bool:
         return self.activation is not None and self.activation.gated
 
+    @cached_property
+    def activate(self) -> Activate:
+        return Activate(self.workspace, self.output, self.activation)
+
+    @cached_property
+    def given_scale(self) -> GivenScale:
+        return GivenScale(self.workspace, self.output)
+
     @property
-    def real(self) -> ElementType:
-        """The type that the activation works in."""
-        return F64 if self.accumulator is F64 else F32
+    def stages(self) -> tuple[Stage, ...]:
+        """They bring their own operands, fields, checks and arithmetic."""
+        return self.activate, self.given_scale
+
+    @property
+    def headers(self) -> list[str]:
+        return [*Total.headers, *headers_of(self.stages)]
 
     @property
     def saturates(self) -> bool:

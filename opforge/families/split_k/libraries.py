@@ -11,10 +11,10 @@ from opforge.families.torch_activations import in_torch
 def with_torch(formula: Formula) -> Callable[..., None]:
     import torch
 
-    activate = in_torch(formula.activation)
+    in_torch(formula.activation)  # Refuses a function that torch lacks.
+    stages = [stage for stage in formula.stages if stage.is_on]
     accumulator = getattr(torch, formula.accumulator.dtype.name)
     bare = formula.output is formula.workspace and formula.epilogue is None
-    integer = formula.output.category == "integer"
 
     def reduce(
         workspace: Any,
@@ -25,9 +25,7 @@ def with_torch(formula: Formula) -> Callable[..., None]:
         axis: int = 0,
         bias: Any = None,
         weights: Any = None,
-        scale: Any = None,
-        amax: Any = None,
-        **parameters: float,
+        **of_stages: Any,
     ) -> None:
         if bare and alpha == 1 and beta == 0 and bias is None and weights is None and not torch.compiler.is_compiling():
             torch.sum(workspace, axis, dtype=out.dtype, out=out)
@@ -35,12 +33,9 @@ def with_torch(formula: Formula) -> Callable[..., None]:
         total = (workspace if weights is None else workspace * weights[..., None]).sum(axis, dtype=accumulator)
         total = total if alpha == 1 else alpha * total
         total = total if beta == 0 else total + beta * source.to(accumulator)
-        total = activate(total if bias is None else total + bias, **parameters)
-        if scale is not None:
-            amax.copy_(torch.maximum(amax, total.abs().max()))
-            limits = torch.iinfo(out.dtype) if integer else torch.finfo(out.dtype)
-            total = (total * scale).clamp(limits.min, limits.max)
-            total = total.round() if integer else total
+        total = total if bias is None else total + bias
+        for stage in stages:
+            total = stage.with_torch(total, of_stages)
         out.copy_(total)
 
     return reduce

@@ -29,15 +29,8 @@ def entries(formula: Formula, threads: int, *, has_bare_rows: bool = False) -> d
         Field.pointer("out", formula.output, writable=True),
         Field.value("alpha", formula.accumulator),
         Field.value("partitions", "s32"),
+        *(field for stage in formula.stages for field in stage.fields()),
     ]
-    if formula.activation:
-        plain += [Field.value(name, formula.real) for name in formula.activation.parameters]
-    if formula.saturates:
-        plain += [
-            Field.pointer("scale_pointer", "f32"),
-            Field.pointer("amax", "f32", writable=True),
-            Field.value("scale", "f32"),
-        ]
     if formula.gated:
         plain += [Field.value(f"{name}_half", "s64") for name in _HALVED]
     bias = [Field.pointer("bias", formula.accumulator), Field.pointer("narrow_bias", formula.output)]
@@ -103,7 +96,7 @@ def plan(formula: Formula, configuration: Configuration, problem: SplitKProblem)
 
 def arguments(formula: Formula, problem: SplitKProblem) -> dict[str, Any]:
     modes = [*problem.modes, Mode(1, {}), Mode(1, {})][:3]
-    pointers = {name: name if name in problem.tensors else None for name in (*_TILED, "alpha", "beta", "scale", "amax")}
+    pointers = {name: name if name in problem.tensors else None for name in (*_TILED, "alpha", "beta")}
     narrow = "bias" in problem.tensors and problem.tensors["bias"].element is not formula.accumulator
     values: dict[str, Any] = {
         **pointers,

@@ -21,7 +21,7 @@ class SplitKProblem(Problem):
     halves: dict[str, int]
     """For a gated activation: each input's offset from its left half to its right."""
     scalars: dict[str, Any]
-    """In the kernel's types; 0 where an array gives the value."""
+    """alpha and beta, which are 0 where an array gives them, and the values of the stages' fields."""
     row_major: bool = False
     """Whether to go through the output in that order, and not in the workspace's."""
 

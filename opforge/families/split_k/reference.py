@@ -6,13 +6,12 @@ from typing import Any
 import numpy as np
 
 from opforge.families.exact import multiply, multiply_add
-from opforge.families.quantise import raised_amax, raised_amax_interval, saturate
+from opforge.families.quantise import raised_amax, raised_amax_interval
 from opforge.families.split_k.formula import Formula
+from opforge.families.stages.total import add_partition
+from opforge.families.stages.twin import given_scalar
 from opforge.generator.boxes import Box, boxes
 from opforge.generator.interval import Interval
-
-# No built-in activation is steeper than hardswish, but for srelu, whose slope grows with x.
-_STEEPEST = 1.5
 
 
 class _Linear:
@@ -20,8 +19,8 @@ class _Linear:
 
     def __init__(self, formula: Formula, inputs: Mapping[str, Any], columns: slice) -> None:
         self.dtype = formula.accumulator.dtype
-        self.alpha = _scalar(_given(inputs, "alpha", 1), self.dtype)
-        self.beta = _scalar(_given(inputs, "beta", 0), self.dtype)
+        self.alpha = given_scalar(inputs, "alpha", 1, self.dtype)
+        self.beta = given_scalar(inputs, "beta", 0, self.dtype)
         workspace, axis = inputs["workspace"], inputs.get("axis", 0)
         whole = np.moveaxis(workspace, axis, 0)
         self.partitions = whole[..., columns]
@@ -39,11 +38,7 @@ class _Linear:
         partitions = self.partitions[:, *box]
         total = np.zeros(partitions.shape[1:], self.dtype)
         for k, partition in enumerate(partitions):
-            if self.weights is None:
-                total += partition.astype(self.dtype, copy=False)
-            else:
-                weight = self.weights[k][box].astype(self.dtype)
-                total = np.where(weight == 0, total, multiply_add(weight, partition.astype(self.dtype), total))
+            total = add_partition(total, partition, None if self.weights is None else self.weights[k][box])
         addend = (
             np.zeros_like(total) if self.source is None else multiply(self.beta, self.source[box].astype(self.dtype))
         )
@@ -73,7 +68,7 @@ class _Result:
         self.left = _Linear(formula, inputs, slice(width))
         self.right = _Linear(formula, inputs, slice(width, None)) if formula.gated else None
         self.shape = self.left.shape
-        self.dtype = formula.real.dtype if formula.activation else formula.accumulator.dtype
+        self.dtype = formula.activate.real.dtype if formula.activation else formula.accumulator.dtype
 
     def value(self, box: Box) -> np.ndarray:
         value = self._activated(box)
@@ -85,12 +80,9 @@ class _Result:
         value = self._activated(box)
         error = self.left.reordering_error(box) if peer else 0.0
         if activation := self.formula.activation:
-            # A peer's exact activation may round in another order.
-            bound = activation.error_bound(self.dtype) or 2 * float(np.finfo(self.dtype).eps)
             if peer:
-                slope = abs(activation.derivative(self.left.value(box) + error)) if activation.derivative else 0
-                error = np.fmax(_STEEPEST, slope) * error
-            error = error + bound * (1 + abs(value))
+                error = error * activation.steepest(abs(self.left.value(box)) + error)
+            error = error + self.formula.activate.error(value)
         if self.right:
             right = self.right.value(box)
             right_error = self.right.reordering_error(box) if peer else 0.0
@@ -100,23 +92,18 @@ class _Result:
 
     def _activated(self, box: Box) -> np.ndarray:
         """A smooth activation's value stays in float64."""
-        linear, activation = self.left.value(box), self.formula.activation
-        if activation is None:
-            return linear
-        defaults = activation.parameters
-        parameters = {name: self.dtype.type(_given(self.inputs, name, default)) for name, default in defaults.items()}
-        return np.asarray(
-            activation.reference(linear.astype(self.dtype if activation.exact else np.float64), **parameters)
-        )
+        linear = self.left.value(box)
+        return self.formula.activate.true_value(linear, self.inputs) if self.formula.activation else linear
 
 
 @np.errstate(all="ignore")
 def reference(formula: Formula, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
     result, amax = _Result(formula, inputs), inputs.get("amax")
+    scale = given_scalar(inputs, "scale", 1)
     out = np.empty(result.shape, formula.output.dtype)
     for box in boxes(out.shape):
         value = result.value(box)
-        out[box] = _converted(formula, inputs, value)
+        out[box] = formula.given_scale.converted(value, scale)
         if amax is not None:
             amax = raised_amax(amax, value)
     return {"out": out} | ({} if amax is None else {"amax": amax})
@@ -124,34 +111,16 @@ def reference(formula: Formula, inputs: Mapping[str, Any]) -> dict[str, np.ndarr
 
 @np.errstate(all="ignore")
 def tolerance(formula: Formula, inputs: Mapping[str, Any], peer: bool) -> dict[str, Interval]:
-    is_smooth = formula.activation is not None and not formula.activation.exact
-    if formula.accumulator.category == "integer" or not (peer or is_smooth):
+    if formula.accumulator.category == "integer" or (formula.activate.is_exact and not peer):
         return {}
     result, held = _Result(formula, inputs), inputs.get("amax")
+    scale = given_scalar(inputs, "scale", 1)
     low, high = (np.empty(result.shape, formula.output.dtype) for _ in range(2))
     amax = None if held is None else Interval(held, held)
     for box in boxes(result.shape):
         values = result.interval(box, peer)
-        low[box], high[box] = (_converted(formula, inputs, end) for end in values)
+        low[box], high[box] = (formula.given_scale.converted(end, scale) for end in values)
         if amax is not None:
             amax = raised_amax_interval(amax, values)
-    out = Interval(high, low) if _scale(inputs) < 0 else Interval(low, high)
+    out = Interval(high, low) if scale < 0 else Interval(low, high)
     return {"out": out} | ({} if amax is None else {"amax": amax})
-
-
-def _converted(formula: Formula, inputs: Mapping[str, Any], values: np.ndarray) -> np.ndarray:
-    if formula.saturates:
-        return saturate(values * _scale(inputs), formula.output)
-    return values.astype(formula.output.dtype)
-
-
-def _scale(inputs: Mapping[str, Any]) -> np.float32:
-    return _scalar(_given(inputs, "scale", 1), np.float32)
-
-
-def _given(inputs: Mapping[str, Any], name: str, default: float) -> Any:
-    return default if inputs.get(name) is None else inputs[name]
-
-
-def _scalar(value: Any, dtype: Any) -> Any:
-    return np.asarray(value).astype(dtype).flat[0]

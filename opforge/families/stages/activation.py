@@ -6,11 +6,12 @@ from typing import Any, Self
 
 import numpy as np
 
-from opforge.errors import ArgumentError, ArgumentTypeError, UnsupportedError, unknown_name
+from opforge.errors import ArgumentError, ArgumentTypeError, unknown_name
 from opforge.families.activations import Activation, activation_names, find_activation
 from opforge.families.stages.base import F32, Stage
 from opforge.families.stages.rows import Rows
-from opforge.families.stages.twin import EPSILON, Twin, Values
+from opforge.families.stages.twin import Twin, Values, given_scalar
+from opforge.families.torch_activations import in_torch
 from opforge.generator import Field, Scalar
 from opforge.generator.elements import ElementType
 from opforge.generator.operands import Operand, Unused
@@ -53,6 +54,11 @@ class Activate(Stage):
         return self.function is None or self.function.exact
 
     @property
+    def real(self) -> ElementType:
+        """The type that the function works in."""
+        return self.input if self.input.name == "f64" else F32
+
+    @property
     def defaults(self) -> Mapping[str, float]:
         return self.function.parameters if self.function else {}
 
@@ -62,67 +68,61 @@ class Activate(Stage):
     def operands(self) -> Iterator[Operand]:
         for name in _PARAMETERS:
             if name in self.defaults:
-                yield Scalar(name, F32, None)
+                yield Scalar(name, self.real, None)
             else:
                 owner = f"the activation {self.word}" if self.function else "a call with no activation"
                 yield Unused(name, f"{name} is not a parameter of {owner}", ArgumentTypeError)
 
     def fields(self) -> Sequence[Field]:
-        return [Field.value(name, F32) for name in self.defaults]
+        return [Field.value(name, self.real) for name in self.defaults]
 
     def place(self, rows: Rows, given: Mapping[str, Any]) -> None:
         if rows.width % self.halves:
-            raise ArgumentError(f"x has width {rows.width}; {self.word} needs an even one, to halve")
+            raise ArgumentError(f"{rows.input_name} has width {rows.width}; {self.word} needs an even one, to halve")
         rows.width //= self.halves
-        rows.arguments |= checked_parameters(self.defaults, given)
+        rows.arguments |= _checked_parameters(self.defaults, given)
 
     def twin(self, twin: Twin, t: Values) -> Values:
-        assert self.function
         width = t.low.shape[-1] // self.halves
-        result = twin.rounded_if_each(self._activated(self.function, twin, t[..., :width]))
-        return twin.rounded_if_each(result * t[..., width:]) if self.function.gated else result
+        result = twin.rounded_if_each(self._activated(twin, t[..., :width]))
+        return twin.rounded_if_each(result * t[..., width:]) if self.halves == 2 else result
 
-    def _activated(self, function: Activation, twin: Twin, t: Values) -> Values:
-        parameters = {name: twin.scalar(name, default) for name, default in self.defaults.items()}
-        true = np.asarray(function.reference(t.low if function.exact else t.low.astype(np.float64), **parameters))
-        if twin.aim == "reference" or (function.exact and twin.aim == "kernel"):
+    def true_value(self, x: np.ndarray, inputs: Mapping[str, Any]) -> np.ndarray:
+        """Of the function, before any gate's product. A smooth one's is in float64."""
+        assert self.function
+        dtype = self.real.dtype
+        parameters = {name: given_scalar(inputs, name, default, dtype) for name, default in self.defaults.items()}
+        return np.asarray(self.function.reference(x.astype(dtype if self.is_exact else np.float64), **parameters))
+
+    def error(self, true: np.ndarray) -> np.ndarray:
+        """How far a result may lie from the true value. A peer's exact function may round in another order."""
+        assert self.function
+        dtype = self.real.dtype
+        return (self.function.error_bound(dtype) or 2 * float(np.finfo(dtype).eps)) * (1 + abs(true))
+
+    def _activated(self, twin: Twin, t: Values) -> Values:
+        assert self.function
+        true = self.true_value(t.low, twin.inputs)
+        if twin.aim == "reference" or (self.is_exact and twin.aim == "kernel"):
             return Values.of(true)
-        error = (function.error_bound(F32.dtype) or 2 * EPSILON) * (1 + abs(true))
-        if not t.is_exact:  # No built-in activation is steeper than this.
-            error += (t.high - t.low) * (1.5 + 2 * abs(t).high * (function.name == "srelu"))
+        error = self.error(true)
+        if not t.is_exact:
+            error += (t.high - t.low) * self.function.steepest(abs(t).high)
         error = np.where(np.isfinite(true), error, 0)
         return Values((true - error).astype(np.float32), (true + error).astype(np.float32))
 
     def with_torch(self, t: Any, given: Mapping[str, Any]) -> Any:
-        if self.halves == 1:
-            return _in_torch(self.word, t, given)
-        left, right = t.chunk(2, -1)
-        return _in_torch(self.word, left, given) * right
+        return in_torch(self.function)(t, **{name: given[name] for name in self.defaults})
 
     def example(self, rows: Rows, flags: Mapping[str, Any]) -> dict[str, Any]:
         rows.width //= self.halves
         return {name: _PARAMETERS[name] for name in self.defaults}
 
 
-def checked_parameters(defaults: Mapping[str, float], given: Mapping[str, Any]) -> dict[str, Any]:
+def _checked_parameters(defaults: Mapping[str, float], given: Mapping[str, Any]) -> dict[str, Any]:
     values = {name: default if given[name] is None else given[name] for name, default in defaults.items()}
     if not values.get("lower_bound", 0) <= values.get("upper_bound", 0):
         raise ArgumentError(
             f"lower_bound is {values['lower_bound']:g}; it must be at most upper_bound, {values['upper_bound']:g}"
         )
     return values
-
-
-def _in_torch(name: str, t: Any, given: Mapping[str, Any]) -> Any:
-    from torch.nn import functional
-
-    name = {"swiglu": "silu", "geglu": "gelu", "geglu_tanh": "gelu_tanh"}.get(name, name)
-    if name in ("relu", "gelu", "silu", "sigmoid", "tanh", "hardswish"):
-        return getattr(functional, name)(t)
-    if name == "gelu_tanh":
-        return functional.gelu(t, approximate="tanh")
-    if name == "leaky_relu":
-        return functional.leaky_relu(t, given["negative_slope"])
-    if name == "clamp":
-        return t.clamp(given["lower_bound"], given["upper_bound"])
-    raise UnsupportedError(f"torch has no {name}")

@@ -91,3 +91,7 @@ class Stage(ABC):
     def example(self, rows: Rows, flags: Mapping[str, Any]) -> dict[str, Any]:
         """Its keywords, in the call that the profiler makes."""
         return {}
+
+
+def headers_of(stages: Iterable[Stage]) -> list[str]:
+    return [header for stage in stages if stage.is_on for header in stage.headers]

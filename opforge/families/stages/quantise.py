@@ -8,12 +8,13 @@ import numpy as np
 
 from opforge.errors import ArgumentError
 from opforge.families.quantise import largest, magnitudes
-from opforge.families.stages.base import F32, Stage
+from opforge.families.stages.base import F32
+from opforge.families.stages.given_scale import GivenScale
 from opforge.families.stages.rows import Placed, Rows
 from opforge.families.stages.scale_layouts import scales_tensor
 from opforge.families.stages.twin import Twin, Values, padded_to
 from opforge.families.switch import switch
-from opforge.generator import Field, Option, Output, Scalar, Tensor, Updated
+from opforge.generator import Field, Option, Output, Scalar, Tensor
 from opforge.generator.elements import ElementType
 from opforge.generator.operands import Operand, Unused
 from opforge.generator.tensor import expect_shape
@@ -23,8 +24,9 @@ _EXPONENT_ALONE = -(1 << 23)
 
 
 @dataclass(frozen=True)
-class Quantise(Stage):
-    template = "stages/quantise.j2"
+class Quantise(GivenScale):
+    """It stores the output too, and so is always on."""
+
     headers = ("common/quantise.cuh", "stages/found_scale.cuh")
     block: Literal["row"] | int | None = None
     """What shares a found scale: a row, or this many elements of one."""
@@ -53,36 +55,28 @@ class Quantise(Stage):
         return int(self.block == "row")
 
     @property
-    def saturates(self) -> bool:
-        return self.output.size == 1
+    def is_on(self) -> bool:
+        return True
 
     @property
     def is_given(self) -> bool:
         return self.saturates and self.block is None
 
-    @property
-    def limit(self) -> float:
-        return 127.0 if self.output.category == "integer" else largest(self.output)
-
     def description(self) -> str:
         if self.block:
             return f"as {self.output}, with a scale for each {'row' if self.block == 'row' else self.block}"
-        return f"times scale, as {self.output}" if self.saturates else f"as {self.output}"
+        return super().description()
 
     def operands(self) -> Iterator[Operand]:
         yield Output("out", self.output, may_be="x")
-        if self.is_given:
-            yield Scalar("scale", F32, None, or_array=True)
-            yield Updated("amax", F32, single=True)
-        else:
-            reason = "block finds its own" if self.block else f"the output is {self.output}, which takes none"
-            yield Unused("scale", f"scale is given, but {reason}")
-            yield Unused("amax", f"amax goes with a given scale, and {reason}")
         if self.block:
+            yield Unused("scale", "scale is given, but block finds its own")
+            yield Unused("amax", "amax goes with a given scale, and block finds its own")
             yield Output("scale_inv", F32)
             yield Option("pow2", None)
             yield Scalar("epsilon", "f64", 0)
         else:
+            yield from super().operands()
             for name, default in {"scale_inv": None, "pow2": None, "epsilon": 0}.items():
                 yield Unused(name, f"{name} is given, but no scale is found; pass block with it", default=default)
         if isinstance(self.block, int):
@@ -91,27 +85,20 @@ class Quantise(Stage):
             yield Unused("scale_layout", "scale_layout goes with block=(1, 128) or (1, 64)", default="te")
 
     def fields(self) -> Sequence[Field]:
-        if self.is_given:
-            pointers = Field.pointer("scale_pointer", F32), Field.pointer("amax", F32, writable=True)
-            return Field.value("scale", F32), *pointers
         if self.block is None:
-            return ()
+            return super().fields()
         padding = Field.value("padding_rows", "s32"), Field.value("padding_stride", "s64")
         return Field.value("epsilon", F32), Field.value("scale_mask", "s32"), *(() if self.block == "row" else padding)
 
     def place(self, rows: Rows, given: Mapping[str, Any]) -> None:
         rows.add_matrix("out", given["out"], self.output)
-        if self.is_given:
-            rows.add_scalar("scale", 1 if given["scale"] is None else given["scale"])
-            if given["amax"] is not None:
-                rows.tensors["amax"] = given["amax"]
-                rows.arguments["amax"] = "amax"
+        super().place(rows, given)
         if self.block is None:
             return
         if not 0 <= given["epsilon"] < 1e38:
             raise ArgumentError(f"epsilon is {given['epsilon']:g}; it must be 0 or more, and finite in f32")
         rows.arguments["epsilon"] = given["epsilon"]
-        rows.arguments["scale_mask"] = _EXPONENT_ALONE if self._is_pow2(given["pow2"]) else -1
+        rows.arguments["scale_mask"] = scale_mask(self._is_pow2(given["pow2"]))
         if isinstance(self.block, int):
             _place_block_scales(rows, self.block, given["scale_layout"], given["scale_inv"])
         else:
@@ -125,8 +112,7 @@ class Quantise(Stage):
             return t
         t = twin.rounded_if_each(t)
         if self.block is None:
-            twin.outputs["amax"] = abs(t).rising(lambda end: _largest(end, max(end.shape[-1], 1), 1))
-            return t * twin.scalar("scale", 1)
+            return super().twin(twin, t)
         width = t.low.shape[-1]
         length, count = (max(width, 1), 1) if self.block == "row" else (int(self.block), -(-width // int(self.block)))
         scale = self._found(twin, abs(t).rising(lambda end: _largest(end, length, count)))
@@ -148,10 +134,7 @@ class Quantise(Stage):
         import torch
         from torch.nn.functional import pad
 
-        if self.is_given:
-            given["amax"].copy_(torch.maximum(given["amax"], t.abs().max()))
-            t = t * given["scale"]
-        elif self.block:
+        if self.block:
             m, n = t.shape
             length = n if self.block == "row" else self.block
             blocks = pad(t, (0, -n % length)).unflatten(1, (-1, length))
@@ -162,12 +145,12 @@ class Quantise(Stage):
             inverse = 1 / scale[:, :, 0]
             given["scale_inv"].copy_(inverse if self.block == "row" else pad(inverse.t(), (0, -m % 4)))
             t = (blocks * scale).flatten(1)[:, :n]
-        if self.output.category == "integer":
-            return t.clamp(-128, 127).round()
-        return t.clamp(-self.limit, self.limit) if self.saturates else t
+        return super().with_torch(t, given)
 
-    def example(self, rows: Rows, flags: Mapping[str, Any]) -> dict[str, Any]:
-        return {"scale": 24.0, "amax": Tensor.dense(F32, (1,))} if self.is_given else {}
+
+def scale_mask(pow2: bool) -> int:
+    """The bits of a found scale that are kept."""
+    return _EXPONENT_ALONE if pow2 else -1
 
 
 def found_scale(most: np.ndarray, epsilon: Any, limit: float, greatest: float, pow2: bool) -> np.ndarray:
@@ -176,7 +159,7 @@ def found_scale(most: np.ndarray, epsilon: Any, limit: float, greatest: float, p
     scale = np.float32(limit) / most
     scale = np.where(np.isinf(scale), np.float32(greatest), scale)
     scale = np.where((most == 0) | np.isinf(most), np.float32(1), scale)
-    return (scale.view(np.int32) & _EXPONENT_ALONE).view(np.float32) if pow2 else scale
+    return (scale.view(np.int32) & scale_mask(pow2)).view(np.float32)
 
 
 def _largest(values: np.ndarray, length: int, count: int) -> np.ndarray:

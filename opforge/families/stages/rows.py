@@ -28,6 +28,7 @@ class Rows:
     placed: dict[str, Placed] = field(default_factory=dict)
     arguments: dict[str, Any] = field(default_factory=dict)
     """The values of the stages' fields."""
+    input_name: str = "x"
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -88,7 +88,7 @@ class Twin:
         return self.inputs.get(name) is not None
 
     def scalar(self, name: str, default: float) -> np.float32:
-        return np.asarray(self.inputs[name] if self.has(name) else default).astype(np.float32).flat[0]
+        return given_scalar(self.inputs, name, default)
 
     def rows(self, array: np.ndarray) -> np.ndarray:
         """This box, of an array whose last axis is not one of the rows'."""
@@ -116,6 +116,11 @@ class Twin:
         if self.aim != "peer":
             return total
         return total.widened((8 + t.low.shape[-1] ** 0.5) * EPSILON * abs(t).high.sum(-1, keepdims=True))
+
+
+def given_scalar(inputs: Mapping[str, Any], name: str, default: float, dtype: Any = np.float32) -> Any:
+    """A number or a one-element array, as the kernel reads it."""
+    return np.asarray(default if inputs.get(name) is None else inputs[name]).astype(dtype).flat[0]
 
 
 def ordered_sum(terms: np.ndarray) -> np.ndarray:

@@ -9,6 +9,14 @@ OPFORGE_INLINE T saturate(float x) { return T(x); }
 template <>
 OPFORGE_INLINE signed char saturate(float x) { return x != x ? 0 : int(rintf(fminf(fmaxf(x, -128.0f), 127.0f))); }
 
+template <class T>
+OPFORGE_INLINE T quantised(float x, float scale) { return saturate<T>(multiply(x, scale)); }
+
+template <class Params>
+OPFORGE_INLINE float given_scale(const Params& p) { return p.scale_pointer ? load(p.scale_pointer) : p.scale; }
+template <class Params>
+OPFORGE_INLINE float earlier_amax(const Params& p) { return p.amax ? load(p.amax) : 0; }
+
 // Raises *amax to `magnitude`, which is not negative or NaN. `seen` is any earlier value of *amax: going by it spares
 // nearly all of the atomics, which would queue at the one address.
 OPFORGE_INLINE void raise_amax(float* amax, float seen, float magnitude) {
