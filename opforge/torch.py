@@ -49,7 +49,14 @@ def exported_call(definition: Definition, args: tuple[Any, ...], keywords: dict[
 
 @torch.compiler.disable(reason="opforge cannot compile a bound launch, or a call with stream=, a NumPy value or a team")
 def untraced(function: Any, *args: Any) -> Any:
-    return function(*args)
+    return function(*map(_with_numpy_scalars, args))
+
+
+def _with_numpy_scalars(argument: Any) -> Any:
+    """A NumPy scalar comes out of a graph break as an array with no axes."""
+    if not isinstance(argument, dict):
+        return argument
+    return {name: v[()] if isinstance(v, np.ndarray) and not v.ndim else v for name, v in argument.items()}
 
 
 @torch.compiler.assume_constant_result

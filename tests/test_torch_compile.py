@@ -60,6 +60,10 @@ def test_a_call_that_cannot_be_compiled_breaks_the_graph_and_runs(rand):
         lambda w: opforge.split_k_reduce(w * 2, alpha=np.float32(2), stream=0) + 1, backend="aot_eager"
     )
     assert torch.equal(broken(w), 4 * w.sum(0) + 1)
+    bounded = torch.compile(
+        lambda w: opforge.split_k_reduce(w * 2, activation="clamp", lower_bound=np.float32(99)), backend="eager"
+    )
+    assert (bounded(w) == 99).all()
 
 
 def test_outputs_that_are_passed_in_are_written(rand, compiled):
