@@ -61,8 +61,8 @@ def table(heading: Sequence[str], lines: Iterable[Sequence[Any]]) -> None:
 
 
 @cache
-def bench(floor: bool) -> Bench:
-    return Bench(open_device(0), Settings(floor=floor))
+def bench(floor: bool, verify: bool = True) -> Bench:
+    return Bench(open_device(0), Settings(floor=floor, verify=verify))
 
 
 def rows_for(name: str, arguments: dict[str, Any], peers: Sequence[str] = (), pdl: Sequence[bool] = ()) -> list[Row]:
@@ -76,10 +76,10 @@ def rows_for(name: str, arguments: dict[str, Any], peers: Sequence[str] = (), pd
     return candidates.rows(Job(0, operation, defaults | arguments), open_device(0).target)
 
 
-def measure(rows: Sequence[Row], floor: bool = False) -> dict[str, Row]:
+def measure(rows: Sequence[Row], floor: bool = False, verify: bool = True) -> dict[str, Row]:
     """By provider; opforge with pdl off is "no_pdl"."""
     measured = {}
-    for row in bench(floor).measure(rows):
+    for row in bench(floor, verify).measure(rows):
         if row.disposition in (*BAD, "invalid_problem"):
             target(f"{row.label} is right at {row.problem_text}", row.status[:500], False)
         measured["no_pdl" if row.provider == "opforge" and not row.pdl else row.provider] = row

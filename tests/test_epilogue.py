@@ -69,6 +69,7 @@ def test_every_configuration_layout_and_batch_gives_a_row_the_same_bits(device):
     for configuration in listed:
         assert_same_bits(op(x, config=configuration).out, expected)
     assert_same_bits(op(np.asfortranarray(x)).out, expected)
+    assert_same_bits(op(np.pad(x, ((0, 0), (1, 0)))[:, 1:]).out, expected)
     assert_same_bits(op(x[0]).out, expected[0])
     assert_same_bits(op(np.broadcast_to(x[:, None], (m, 300, n))[:, :299]).out[:, -1], expected)
 
@@ -139,7 +140,7 @@ def test_a_large_mean_cancels_nothing(device):
     assert_close(epilogue(x, norm="layer").out, rms(wide(x) - wide(x).mean(-1, keepdims=True)), 2e-3)
 
 
-@pytest.mark.parametrize(("n", "config"), [(1000, "row_t32_g1_c8"), (100_000, None)])
+@pytest.mark.parametrize(("n", "config"), [(1000, "row_t64_g1_c8"), (100_000, None)])
 def test_in_place_on_a_row_that_blocks_or_passes_share(device, n, config):
     if config and device.target.arch < 90:
         pytest.skip("clusters need sm_90")

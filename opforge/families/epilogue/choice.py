@@ -12,42 +12,53 @@ from opforge.families.epilogue.problem import EpilogueProblem
 from opforge.families.stages.twin import GROUP
 from opforge.generator import Choice, Target
 
-# From this many bytes of x in a row, one multiprocessor's trip to memory takes longer than a cluster's barrier.
-_DEEP_ROW = 48 << 10
-# Groups for each multiprocessor, from which a second group for each thread pays, and from which four do.
-_CROWDED, _VERY_CROWDED = 1024, 4096
-_LOADS_IN_FLIGHT = 4
+# All measured on an H200.
+# A cluster costs about 0.3 us, and more with each row. One multiprocessor reads this many bytes in those times.
+_BYTES_FOR_A_CLUSTER, _BYTES_FOR_EACH_ROW = 36 << 10, 8 << 10
+# With more 16-byte loads than this in flight, a thread takes so many registers that half as many are resident.
+_FEW_LOADS = 4
+# Larger blocks are too few to a multiprocessor for the loads of one to overlap the arithmetic of another.
+_MOST_LANES_IF_CROWDED = 256
 
 
 def choose(formula: Formula, listed: Sequence[Tiling], problem: EpilogueProblem, target: Target) -> Choice:
-    rows, width = problem.rows.count, problem.rows.width
-    groups = _groups_for_each_thread(formula, problem, target)
-    reason = f"this many rows suit {groups} group{'s' * (groups > 1)} for each thread"
+    width = problem.rows.width
+    is_crowded = _is_crowded(formula, problem, target)
+    reason = "the rows are many" if is_crowded else "the rows are few, so each gets all the threads that it can use"
     if not listed[0].owns_row:
-        return Choice(_tile(listed, width, groups), reason)
+        return Choice(_tile(listed, width, 2 if is_crowded and _loads(formula, problem) <= _FEW_LOADS else 1), reason)
     whole = [tiling for tiling in listed if not tiling.loops and tiling.columns >= width]
     if not whole:
         return Choice(listed[-1], "the row does not fit in registers")
     columns = min(tiling.columns for tiling in whole)
-    snug = [tiling for tiling in whole if tiling.columns == columns]
-    if target.arch >= 90 and problem.row_bytes * formula.halves >= _DEEP_ROW:
-        for cluster in sorted(snug, key=lambda tiling: -tiling.blocks):
-            if cluster.blocks > 1 and rows * cluster.blocks <= target.multiprocessors:
-                return Choice(cluster, "the rows are few, and too deep for one multiprocessor each")
+    snug = sorted((tiling for tiling in whole if tiling.columns == columns), key=lambda t: (-t.blocks, t.groups))
+    for cluster in snug:
+        if cluster.blocks > 1 and _suits_cluster(formula, cluster, problem, target):
+            return Choice(cluster, "the rows are few, and too deep for one multiprocessor each")
     single = [tiling for tiling in snug if tiling.blocks == 1]
-    return Choice(min(single, key=lambda tiling: abs(tiling.groups - groups)), reason)
+    if not is_crowded:
+        return Choice(single[0], reason)
+    small = [tiling for tiling in single if tiling.groups > 1 and tiling.lanes <= _MOST_LANES_IF_CROWDED]
+    return Choice(small[0] if small else single[-1], reason)
 
 
-def _groups_for_each_thread(formula: Formula, problem: EpilogueProblem, target: Target) -> int:
-    share = problem.rows.count * problem.rows.width // (GROUP * target.multiprocessors)
-    if share < _CROWDED or not problem.is_packed:
-        return 1
-    # In 16-byte loads for each group.
-    depth = 1 if problem.partitions is None else problem.partitions
-    loads = depth * formula.halves * formula.input.size // 2 + ("residual" in problem.tensors)
-    if loads >= _LOADS_IN_FLIGHT:
-        return 1
-    return 4 if loads == 1 and share >= _VERY_CROWDED else 2
+def _loads(formula: Formula, problem: EpilogueProblem) -> int:
+    """Of 16 bytes of x, for each group."""
+    return (1 if problem.partitions is None else problem.partitions) * formula.halves * formula.input.size // 2
+
+
+def _is_crowded(formula: Formula, problem: EpilogueProblem, target: Target) -> bool:
+    """Whether a thread for each group would be more than the GPU holds at once."""
+    resident = target.multiprocessors * (1024 if _loads(formula, problem) <= _FEW_LOADS else 512)
+    is_one_wave = problem.rows.count <= target.multiprocessors and formula.statistics > 0
+    return not is_one_wave and problem.rows.count * problem.rows.width > resident * GROUP
+
+
+def _suits_cluster(formula: Formula, cluster: Tiling, problem: EpilogueProblem, target: Target) -> bool:
+    rows = problem.rows.count
+    if target.arch < 90 or 2 * rows * cluster.blocks > target.multiprocessors:
+        return False
+    return problem.row_bytes * formula.halves >= _BYTES_FOR_A_CLUSTER + rows * _BYTES_FOR_EACH_ROW
 
 
 def _tile(listed: Sequence[Tiling], width: int, groups: int) -> Tiling:

@@ -54,15 +54,15 @@ class Tiling:
 _IN_A_WARP = ((1, 1), (2, 1), (4, 1), (8, 1), (8, 2), (16, 1), (16, 2), (32, 1), (32, 2), (32, 4))
 _IN_A_BLOCK = tuple((lanes, groups) for lanes in (64, 128, 256, 512) for groups in (1, 2, 4))
 _LONGEST = (512, TILE // 512 // GROUP)
-_CLUSTERS = ((32, 1, 8), (64, 1, 8), (128, 1, 8), (256, 1, 8), (256, 2, 8), (128, 1, 4), (256, 1, 4), (256, 1, 2))
-_CLUSTERS += ((256, 2, 4), (256, 2, 2))
-_TILES = ((1, 1), (4, 1), (16, 1), (16, 2), (32, 1), (32, 2), (64, 1), (128, 1), (128, 2), (128, 4))
+_WIDEST = ((1024, 1), (1024, 2), (256, 8), _LONGEST)
+_CLUSTERS = ((64, 1, 8), (128, 1, 8), (256, 1, 8), (256, 2, 8), (128, 1, 4), (256, 1, 4))
+_TILES = ((1, 1), (4, 1), (16, 1), (16, 2), (32, 1), (32, 2), (64, 1), (128, 1), (128, 2))
 
 
 @cache
 def configurations(owns_row: bool, fewest_lanes: int) -> tuple[Tiling, ...]:
     if owns_row:
-        listed = [Tiling(*shape) for shape in (*_IN_A_WARP, *_IN_A_BLOCK, (1024, 1), _LONGEST)]
+        listed = [Tiling(*shape) for shape in (*_IN_A_WARP, *_IN_A_BLOCK, *_WIDEST)]
         listed += [Tiling(*shape) for shape in _CLUSTERS]
         listed.append(Tiling(*_LONGEST, loops=True))
     else:

@@ -91,9 +91,10 @@ class Epilogue(Definition):
         return plan.plan(self.formula, tiling, problem, target)
 
     def problem_class(self, problem: EpilogueProblem) -> str:
-        layout = "packed" if problem.is_packed else "strided"
         summed = "" if problem.partitions is None else f" partitions<={size_class(problem.partitions)}"
-        return f"{layout} rows<={size_class(problem.rows.count)} width<={size_class(problem.rows.width)}{summed}"
+        return (
+            f"{problem.layout} rows<={size_class(problem.rows.count)} width<={size_class(problem.rows.width)}{summed}"
+        )
 
     def reference(self, **inputs: Any) -> Mapping[str, np.ndarray]:
         found = reference.bounds(self.formula, self._problem_of(inputs), inputs, "reference")

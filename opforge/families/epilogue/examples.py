@@ -73,5 +73,5 @@ def check_calls(formula: Formula) -> Iterator[dict[str, Any]]:
     yield example(formula, 0, 8 * formula.halves)
     for width in (8, 120, 1000):
         yield from typical_calls(formula, width)
-    for width in (4088, 16376, 40000):
+    for width in (3, 261, 4088, 16376, 40000):
         yield example(formula, 2, width * formula.halves)

@@ -27,16 +27,22 @@ class EpilogueProblem(Problem):
         return self.rows.arguments.get("partitions")
 
     @cached_property
+    def layout(self) -> str:
+        along_row = {name: placed for name, placed in self.rows.placed.items() if placed.is_along_row}
+        if any(placed.step != 1 for placed in along_row.values()):
+            return "strided"
+        return "packed" if self.rows.width % GROUP == 0 and all(map(self._packs, along_row)) else "ragged"
+
+    @property
     def is_packed(self) -> bool:
         """Whether every group of 8 elements is whole, adjacent and aligned, in every array."""
-        along_row = [name for name, placed in self.rows.placed.items() if placed.is_along_row]
-        return self.rows.width % GROUP == 0 and all(map(self._packs, along_row))
+        return self.layout == "packed"
 
     def _packs(self, name: str) -> bool:
         steps = [mode.strides[name] for mode in self.modes if mode.extent > 1]
         if name == "x":
             steps.append(self.rows.arguments.get("partition_stride", 0))
-        return self.rows.placed[name].step == 1 and self.tensors[name].aligns(GROUP, *steps)
+        return self.tensors[name].aligns(GROUP, *steps)
 
     @property
     def row_bytes(self) -> int:

@@ -19,37 +19,45 @@ _ABSENT, _AT_USE, _AFTER_WAIT, _BEFORE_WAIT = range(4)
 _REGISTERS_PER_MULTIPROCESSOR = 65536
 # What addresses and the like take, beside the data.
 _SPARE_REGISTERS = 32
-_NAME = re.compile(r"(packed|strided)(_nested)?(_cs)?_d(\d+)_in_([a-z0-9]+)((?:_and_\w+)?)")
+_NAME = re.compile(r"(packed|ragged|strided)(_nested)?(_cs)?_(all|by)(\d\d?)_in_(f32|f16|bf16)((?:_and_\w+)?)")
 _ARRAY = re.compile(r"(\w+?)_(f32|f16|bf16|s32|s64)(_constant)?")
 
 
 @dataclass(frozen=True)
 class Variant:
-    is_packed: bool
+    layout: str
+    """Along the row, from the quickest: "packed" in aligned groups, "ragged" but adjacent, or "strided"."""
     is_nested: bool
     """It has several loops over rows."""
     streams: bool
     depth: int
     """Partitions in flight; 0 if x has none."""
+    is_one_round: bool
+    """Those are all the partitions."""
     working: ElementType
     arrays: tuple[tuple[str, ElementType, bool], ...]
     """Those that are optional or may have several types: the name, the type, and whether it is constant."""
 
     @property
+    def is_packed(self) -> bool:
+        return self.layout == "packed"
+
+    @property
     def name(self) -> str:
-        layout = ("packed" if self.is_packed else "strided") + "_nested" * self.is_nested + "_cs" * self.streams
+        layout = self.layout + "_nested" * self.is_nested + "_cs" * self.streams
         arrays = [f"_and_{name}_{element}{'_constant' * constant}" for name, element, constant in self.arrays]
-        return f"{layout}_d{self.depth}_in_{self.working}{''.join(arrays)}"
+        return f"{layout}_{'all' if self.is_one_round else 'by'}{self.depth}_in_{self.working}{''.join(arrays)}"
 
     @staticmethod
     def named(name: str) -> "Variant | None":
         whole = _NAME.fullmatch(name)
-        if whole is None or whole[5] not in ELEMENT_TYPES:
+        if whole is None:
             return None
-        parts = [_ARRAY.fullmatch(part) for part in whole[6].split("_and_")[1:]]
+        layout, nested, streams, rounds, depth, working, listed = whole.groups()
+        parts = [_ARRAY.fullmatch(part) for part in listed.split("_and_")[1:]]
         arrays = tuple((part[1], ELEMENT_TYPES[part[2]], bool(part[3])) for part in parts if part)
         variant = Variant(
-            whole[1] == "packed", bool(whole[2]), bool(whole[3]), int(whole[4]), ELEMENT_TYPES[whole[5]], arrays
+            layout, bool(nested), bool(streams), int(depth), rounds == "all", ELEMENT_TYPES[working], arrays
         )
         return variant if variant.name == name else None
 
@@ -62,11 +70,15 @@ def variant_for(formula: Formula, tiling: Tiling, problem: EpilogueProblem, targ
     )
     depth = 0
     if problem.partitions is not None:
+        deepest = _deepest(formula, tiling) if problem.is_packed else 1
         depth = 1
-        while problem.is_packed and depth < _deepest(formula, tiling) and depth < problem.partitions:
+        while depth < deepest and depth < problem.partitions:
             depth *= 2
-    is_nested = len(problem.modes) > 1 or not problem.is_packed
-    return Variant(problem.is_packed, is_nested, False, depth, problem.rows.working, arrays)
+    is_one_round = depth > 1 and depth == problem.partitions
+    is_nested = len(problem.modes) > 1 or problem.layout == "strided"
+    # Streaming loads gain up to 8% on a few deep rows, and lose 2% on many.
+    streams = depth > 1 and target is not None and 5 * problem.tensors["x"].nbytes < target.l2_bytes
+    return Variant(problem.layout, is_nested, streams, depth, is_one_round, problem.rows.working, arrays)
 
 
 @cache
@@ -81,11 +93,13 @@ def trait(name: str) -> str:
 
 
 def _most_registers(tiling: Tiling) -> int:
-    return min(255, _REGISTERS_PER_MULTIPROCESSOR // tiling.threads)
+    """Enough are left for a second block, where that leaves room for the row."""
+    blocks = 2 if tiling.groups == 8 and tiling.threads == 256 else 1
+    return min(255, _REGISTERS_PER_MULTIPROCESSOR // (blocks * tiling.threads))
 
 
-def _registers(element: ElementType, groups: int) -> int:
-    return groups * GROUP * element.size // 4
+def _registers(element: ElementType, groups: int, is_packed: bool = True) -> int:
+    return groups * GROUP * (element.size if is_packed else 4) // 4
 
 
 def _deepest(formula: Formula, tiling: Tiling) -> int:
@@ -102,6 +116,8 @@ def entry_for(formula: Formula, tiling: Tiling, variant: Variant) -> Entry:
     traits |= {
         "Working": variant.working,
         "kPacked": variant.is_packed,
+        "kAdjacent": variant.layout != "strided",
+        "kOneRound": variant.is_one_round,
         "kStreams": variant.streams,
         "kModes": MOST_MODES if variant.is_nested else 1,
         "kDepth": variant.depth,
@@ -131,21 +147,22 @@ def _loading(formula: Formula, tiling: Tiling, variant: Variant) -> tuple[dict[s
     room = _most_registers(tiling)
 
     def needed(batch: int) -> int:
-        in_flight = _registers(formula.input, batch * formula.halves) * max(variant.depth, 1)
+        in_flight = _registers(formula.input, batch * formula.halves, variant.is_packed) * max(variant.depth, 1)
         # With no partitions, each loaded element becomes its own value.
         held = GROUP * (tiling.groups + batch * (formula.halves - 1))
         return _SPARE_REGISTERS + (held + in_flight + 2 * variant.depth if variant.depth else max(held, in_flight))
 
-    batch = tiling.groups if variant.is_packed else 1
+    is_lean = variant.layout != "strided"
+    batch = tiling.groups if is_lean else 1
     while batch > 1 and needed(batch) > room:
         batch //= 2
-    registers = needed(batch) if variant.is_packed else room
+    registers = needed(batch) if is_lean else room
     traits: dict[str, object] = {"kBatch": batch, **{trait(name): _ABSENT for name in formula.fetched}}
     # A residual comes from memory, and a vector most often from L2, so the residual has the first claim.
     for name, element, is_constant in sorted(variant.arrays, key=lambda array: array[0] != "residual"):
         if name not in formula.fetched:
             continue
-        more = _registers(element, tiling.groups * formula.fetched[name])
+        more = _registers(element, tiling.groups * formula.fetched[name], variant.is_packed)
         is_early = registers + more <= room and not tiling.loops and (name == "residual" or tiling.groups <= 2)
         registers += more if is_early else 0
         traits[trait(name)] = (_BEFORE_WAIT if is_constant else _AFTER_WAIT) if is_early else _AT_USE

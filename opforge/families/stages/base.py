@@ -24,7 +24,7 @@ class Stage(ABC):
     """The whole operation's."""
 
     template: ClassVar[str]
-    """Its macros are `apply`, and perhaps `declarations`, `before_wait` and `after_wait`: see epilogue/body.j2."""
+    """Its macros are `apply`, and perhaps others that templates/epilogue/body.j2 calls."""
     headers: ClassVar[Sequence[str]] = ()
 
     @classmethod

@@ -68,7 +68,9 @@ class Values:
     def __abs__(self) -> "Values":
         if self.is_exact:
             return self.rising(np.abs)
-        return Values(abs(np.clip(np.float32(0), self.low, self.high)), np.maximum(abs(self.low), abs(self.high)))
+        return Values(
+            abs(np.clip(np.zeros_like(self.low), self.low, self.high)), np.maximum(abs(self.low), abs(self.high))
+        )
 
 
 @dataclass
