@@ -10,6 +10,8 @@ NAMES = (
     "cast_transpose",
     "collective",
     "attention",
+    "rows",
+    "decode",
     "calls",
     "profiler",
     "endurance",

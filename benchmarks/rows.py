@@ -1,4 +1,4 @@
-"""opforge.epilogue: add and RMSNorm against torch.compile and other libraries' times, and common chains by the floor."""
+"""opforge.epilogue: add and RMSNorm against torch.compile and other libraries, and common chains by the floor."""
 
 import random
 from statistics import geometric_mean

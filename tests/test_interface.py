@@ -144,6 +144,7 @@ def test_a_result_pickles(outputs):
 
 
 FUNCTIONS = {
+    opforge.epilogue: PLAIN + "layernorm_block128_f32_f32_e4m3",
     opforge.split_k_reduce: F32,
     opforge.reduce: "axis_reduce_sum_f32_f32_f32",
     opforge.cast_transpose: "cast_transpose_f32_e4m3",
@@ -171,7 +172,7 @@ def test_every_argument_is_named_typed_and_documented(function):
 def test_a_function_takes_what_its_family_declares(function):
     declared, own = definition_of(opforge.get(FUNCTIONS[function])).operands, inspect.signature(function).parameters
     for operand in declared:
-        if isinstance(operand, Unused) or operand.name in ("team", "root"):
+        if isinstance(operand, Unused) or operand.name in ("team", "root", "normed"):
             continue
         assert own[operand.name].default == declared.signature.parameters[operand.name].default
 

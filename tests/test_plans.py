@@ -205,6 +205,13 @@ TOKEN_COUNTS = {
     "cast_transpose_dbias_bf16_e4m3": lambda m: {"x": dense("bf16", m, 4096), "scale": 448 / m},
     "quantize_transpose_vector_blockwise_bf16_e4m3": lambda m: {"x": dense("bf16", m, 7168), "epsilon": 1 / m},
     "attention_merge_f16_f32_f16": lambda m: {"values": dense("f16", 4, m, 32, 128), "lse": dense("f32", 4, m, 32)},
+    "reduce_add_linear_combination_residual_rmsnorm_block128_f32_f32_e4m3": lambda m: {
+        "x": dense("f32", 4, m, 4096),
+        "axis": 0,
+        "residual": dense("bf16", m, 4096),
+        "eps": 1 / m,
+        "scale_layout": "deepgemm",
+    },
     "tile_sum_allreduce_bf16": lambda m: {"x": dense("bf16", 8, m, 4096), "team": TeamMemory.local(8)},
     "tile_split_k_allreduce_f32_f32_bf16": lambda m: {
         "workspace": dense("f32", 2, 4, m, 4096),
