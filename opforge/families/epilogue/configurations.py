@@ -23,6 +23,8 @@ class Tiling:
     """If not, no stage needs the whole row, and its tiles go to different blocks."""
     loops: bool = False
     """It goes over a row a tile at a time, and so may take any."""
+    most_registers: int = 255
+    """For the stages of one thread, where the kernel around them must leave room for more."""
 
     def __str__(self) -> str:
         cluster = f"_c{self.blocks}" if self.blocks > 1 else ""

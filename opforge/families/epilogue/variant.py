@@ -95,7 +95,7 @@ def trait(name: str) -> str:
 def _most_registers(tiling: Tiling) -> int:
     """Enough are left for a second block, where that leaves room for the row."""
     blocks = 2 if tiling.groups == 8 and tiling.threads == 256 else 1
-    return min(255, _REGISTERS_PER_MULTIPROCESSOR // (blocks * tiling.threads))
+    return min(tiling.most_registers, _REGISTERS_PER_MULTIPROCESSOR // (blocks * tiling.threads))
 
 
 def _registers(element: ElementType, groups: int, is_packed: bool = True) -> int:
