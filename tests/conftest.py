@@ -21,13 +21,24 @@ settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--cases", type=int, default=640, help="how many calls test_any_call.py draws")
+    parser.addoption("--cases", type=int, help="how many calls test_any_call.py draws")
+    parser.addoption("--exhaustive", action="store_true", help="also run the slow host cases that are marked so")
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     for item in items:
-        if item.get_closest_marker("gpu") and why_no_gpu():
-            item.add_marker(pytest.mark.skip(reason=f"needs a GPU: {why_no_gpu()}"))
+        if reason := why_skipped(item, config.getoption("exhaustive")):
+            item.add_marker(pytest.mark.skip(reason=reason))
+
+
+def why_skipped(item, is_exhaustive):
+    if item.get_closest_marker("gpu"):
+        return why_no_gpu() and f"needs a GPU: {why_no_gpu()}"
+    if item.get_closest_marker("as_in_check"):
+        return "`make check` does this on the emulator"
+    if item.get_closest_marker("exhaustive") and not is_exhaustive:
+        return "needs --exhaustive"
+    return None
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -16,6 +16,22 @@ F32 = PLAIN + "f32_f32_f32"
 FAULTY = Path(__file__).parent / "plugins" / "faulty.py"
 
 
+def exhaustive(*values):
+    return pytest.param(*values, marks=pytest.mark.exhaustive)
+
+
+def as_in_check(*values):
+    return pytest.param(*values, marks=pytest.mark.as_in_check)
+
+
+def numbered(operations, every):
+    """A case for each operation's number, of which one in `every` runs without --exhaustive."""
+    return [
+        pytest.param(number, id=op.name, marks=[pytest.mark.exhaustive] if number % every else [])
+        for number, op in enumerate(operations)
+    ]
+
+
 def dtype(name):
     return element_type(name).dtype
 

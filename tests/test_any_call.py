@@ -24,7 +24,8 @@ INFINITE = (math.inf, -math.inf, 65504)
 
 
 def pytest_generate_tests(metafunc):
-    metafunc.parametrize("batch", range(-(-metafunc.config.getoption("cases") // BATCH)))
+    cases = metafunc.config.getoption("cases") or (640 if metafunc.config.getoption("exhaustive") else 240)
+    metafunc.parametrize("batch", range(-(-cases // BATCH)))
 
 
 class WithSpecialValues(Workspace):

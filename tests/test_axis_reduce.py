@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from helpers import assert_same_bits, dtype, random, skip_unless_free
+from helpers import as_in_check, assert_same_bits, dtype, exhaustive, numbered, random, skip_unless_free
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from test_split_k import strided
@@ -16,13 +16,21 @@ OPERATIONS = opforge.find("axis_reduce")
 X = np.ones((2, 3), np.float32)
 
 
-@pytest.mark.parametrize("name", ["sum_bf16_f32_bf16", "argmin_f64_f64_s64", "any_bool_bool_bool", "sum_s32_s32_s32"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        as_in_check("sum_bf16_f32_bf16"),
+        exhaustive("argmin_f64_f64_s64"),
+        exhaustive("any_bool_bool_bool"),
+        "sum_s32_s32_s32",
+    ],
+)
 def test_every_configuration_equals_the_reference_under_guard_bytes(device, name):
     op = opforge.get(f"axis_reduce_{name}")
     assert run_checks(device, Selection(definition_of(op), op.configurations)) == []
 
 
-@pytest.mark.parametrize("number", range(len(OPERATIONS)), ids=[op.name for op in OPERATIONS])
+@pytest.mark.parametrize("number", numbered(OPERATIONS, every=5))
 @settings(max_examples=25)
 @given(data=st.data())
 def test_any_shape_axes_and_strides_against_numpy(device, number, data):

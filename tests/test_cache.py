@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from helpers import F32
+from helpers import F32, exhaustive
 
 import opforge
 from opforge.errors import CompileError, OpforgeError
@@ -36,9 +36,10 @@ def kernel():
     return render.kernels(definition_of(op), op.configurations[0])[0]
 
 
-def test_sixteen_processes_share_one_empty_cache(device, folder, python):
-    processes = [subprocess.Popen([sys.executable, "-c", CALL], env=os.environ) for _ in range(16)]
-    assert [process.wait() for process in processes] == [0] * 16
+@pytest.mark.parametrize("count", [3, exhaustive(16)])
+def test_processes_share_one_empty_cache(device, folder, python, count):
+    processes = [subprocess.Popen([sys.executable, "-c", CALL], env=os.environ) for _ in range(count)]
+    assert [process.wait() for process in processes] == [0] * count
     python("-c", NO_COMPILING + CALL)
 
 
@@ -58,7 +59,7 @@ def test_an_unusable_folder_gives_one_warning(folder, kernel):
     assert sum("cannot cache" in str(warning.message) for warning in caught) == 1
 
 
-@pytest.mark.parametrize("compiler", ["g++", "clang++"])
+@pytest.mark.parametrize("compiler", ["g++", exhaustive("clang++")])
 def test_a_precompiled_header_is_replaced_only_if_it_is_at_fault(folder, kernel, compiler, monkeypatch):
     if not shutil.which(compiler):
         pytest.skip(f"needs {compiler}")
@@ -100,10 +101,10 @@ def test_nvrtc_13_is_used_after_a_library_has_loaded_12(folder, python, tmp_path
     python("-c", preload + compile_one)
 
 
-@pytest.mark.parametrize("arch", [75, 80, 86, 89, 90, 100, 120])
-def test_both_paths_compile_to_cubins_without_spills(arch):
+@pytest.mark.parametrize("arch", [75, 90, 120, *map(exhaustive, (80, 86, 89, 100))])
+def test_every_path_compiles_to_cubins_without_spills(arch):
     op = opforge.get("reduce_add_linear_combination_bf16_f32_bf16")
-    for path in ("registers", "staged"):
+    for path in ("registers", "shallow", "staged"):
         configuration = next(c for c in op.configurations if c.path == path)
         cubin = compile_for_gpu(render.kernels(definition_of(op), configuration)[1], arch)
         assert cubin.code.startswith(b"\x7fELF") and cubin.registers and not cubin.spilled_bytes

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from helpers import assert_same_bits, dtype, random
+from helpers import as_in_check, assert_same_bits, dtype, exhaustive, random
 
 import opforge
 from opforge import cast_transpose, quantize_blockwise
@@ -37,10 +37,10 @@ def assert_equals_reference(name, steps_only=False, config=None, **inputs):
     "name",
     [
         "cast_transpose_bf16_e4m3",
-        "cast_transpose_dbias_dgated_srelu_f32_bf16",
-        "cast_transpose_dbias_gelu_f16_f32",
+        exhaustive("cast_transpose_dbias_dgated_srelu_f32_bf16"),
+        exhaustive("cast_transpose_dbias_gelu_f16_f32"),
         "quantize_transpose_square_blockwise_f32_e5m2",
-        "quantize_transpose_vector_blockwise_bf16_e4m3",
+        as_in_check("quantize_transpose_vector_blockwise_bf16_e4m3"),
     ],
 )
 def test_every_configuration_equals_the_reference_under_guard_bytes(device, name):
@@ -302,8 +302,8 @@ def test_inside_torch_compile(device):
     assert all(torch.equal(got.float(), expected.float()) for got, expected in zip(compiled(x), step(x), strict=True))
 
 
-@pytest.mark.parametrize("name", ["cast_transpose_dbias_dgated_qgelu_bf16_e4m3", "blockwise_bf16_e4m3"])
-def test_the_torch_peer_agrees(device, cli, name):
+def test_the_torch_peer_agrees(device, cli):
     pytest.importorskip("torch")
+    names = "cast_transpose_dbias_dgated_qgelu_bf16_e4m3,blockwise_bf16_e4m3"
     flags = "--m=130 --n=200 --providers=torch --profiling-enabled=false"
-    assert "not_supported" not in cli(f"profile --kernels={name} {flags}").output
+    assert "not_supported" not in cli(f"profile --kernels={names} {flags}").output

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from helpers import assert_same_bits, dtype, json_rows, random
+from helpers import as_in_check, assert_same_bits, dtype, exhaustive, json_rows, numbered, random
 
 import opforge
 from opforge import Team
@@ -40,13 +40,15 @@ def each_member(team, device, call, ranks=None):
     return [future.exception() or future.result() for future in futures]
 
 
-@pytest.mark.parametrize("name", ["sum_allreduce_bf16", "allgather_f32", "split_k_allreduce_swiglu_f16_f32_e4m3"])
+@pytest.mark.parametrize(
+    "name", [as_in_check("sum_allreduce_bf16"), "allgather_f32", exhaustive("split_k_allreduce_swiglu_f16_f32_e4m3")]
+)
 def test_every_configuration_equals_the_reference_under_guard_bytes(device, name):
     op = opforge.get(f"tile_{name}")
     assert run_checks(device, Selection(definition_of(op), op.configurations)) == []
 
 
-@pytest.mark.parametrize("number", range(len(PLAIN)), ids=[op.name for op in PLAIN])
+@pytest.mark.parametrize("number", numbered(PLAIN, every=4))
 def test_every_operation_equals_numpy_with_2_3_4_and_8_ranks(device, number):
     """The emulator takes two configurations of each, in rotation."""
     op, definition = PLAIN[number], definition_of(PLAIN[number])

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from cuda.bindings import nvrtc
 from cuda.pathfinder import find_nvidia_header_directory
-from helpers import assert_same_bits, random
+from helpers import assert_same_bits, exhaustive, random
 
 import opforge
 from opforge.generator import Definition, Entry, Family, Field, Launch, Parameters, Plan, Problem, Tensor, element_type
@@ -70,7 +70,14 @@ MANIFEST.register(Family("tiles", [], lambda: DEFINITIONS))
 
 
 @pytest.mark.parametrize(
-    ("scope", "name"), [*zip(SCOPES, ("f32", "f16", "bf16", "f32"), strict=True), ("block", "bf16")]
+    ("scope", "name"),
+    [
+        exhaustive("thread", "f32"),
+        ("warp", "f16"),
+        exhaustive("warpgroup", "bf16"),
+        ("block", "f32"),
+        exhaustive("block", "bf16"),
+    ],
 )
 @pytest.mark.parametrize("ranks", [2, 3, 4, 8])
 def test_every_operation_and_algorithm_on_ragged_tiles(device, scope, name, ranks):
@@ -128,12 +135,12 @@ EAGER = FENCED | {"st.relaxed.sys", "ld.relaxed.sys"}
 @pytest.mark.parametrize(
     ("name", "config", "accesses"),
     [
-        ("tiles_bf16", "warpgroup", FENCED),
+        exhaustive("tiles_bf16", "warpgroup", FENCED),
         ("tile_sum_allreduce_bf16", "two_shot_block", FENCED),
         ("tile_allgather_f32", "one_shot_thread", FENCED),
-        ("tile_split_k_allreduce_f32_f32_bf16", "one_shot_warp", FENCED),
+        exhaustive("tile_split_k_allreduce_f32_f32_bf16", "one_shot_warp", FENCED),
         ("tile_sum_allreduce_bf16", "one_shot_eager", EAGER),
-        ("tile_split_k_allreduce_f32_f32_bf16", "two_shot_eager", EAGER),
+        exhaustive("tile_split_k_allreduce_f32_f32_bf16", "two_shot_eager", EAGER),
     ],
 )
 def test_the_ptx_has_system_scope_and_no_read_only_loads(name, config, accesses):

@@ -63,6 +63,7 @@ def test_generate_removes_only_its_own_stale_files(cli):
     assert "not written by" in cli(f"generate {ONE} --output=out", 2).stderr
 
 
+@pytest.mark.exhaustive
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
 def test_a_generated_file_stands_alone(cli):
     cli(f"generate --kernels={PLAIN}f32_f32_bf16 --configs=staged_t128_v4_c32_d64_s5 --output=out")

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from helpers import PLAIN, assert_same_bits, dtype, random, reference
+from helpers import PLAIN, as_in_check, assert_same_bits, dtype, exhaustive, random, reference
 
 import opforge
 from opforge import split_k_reduce
@@ -20,7 +20,7 @@ def through(activation, values, name="f32", **keywords):
     return split_k_reduce(np.array([values], dtype(name)), activation=activation, **keywords)
 
 
-@pytest.mark.parametrize("name", ["swiglu_bf16_f32_e4m3", "gelu_f32_f32_f16"])
+@pytest.mark.parametrize("name", [as_in_check("swiglu_bf16_f32_e4m3"), exhaustive("gelu_f32_f32_f16")])
 def test_every_configuration_keeps_the_contract(device, name):
     op = opforge.get(PLAIN + name)
     assert run_checks(device, Selection(definition_of(op), op.configurations)) == []
@@ -29,23 +29,25 @@ def test_every_configuration_keeps_the_contract(device, name):
 @pytest.mark.parametrize(
     "name",
     [
-        *("relu_f32_f32_s8", "gelu_f64_f64_f64", "gelu_tanh_bf16_f32_bf16", "silu_f16_f16_f16", "sigmoid_f16_f32_e5m2"),
-        *("tanh_f32_f32_f32", "hardswish_f32_f32_f32", "leaky_relu_f64_f64_f64", "clamp_f16_f32_f16"),
-        *("swiglu_f64_f64_f64", "swiglu_f16_f16_f16", "f32_f32_e4m3"),
+        *("relu_f32_f32_s8", "leaky_relu_f64_f64_f64", "geglu_bf16_f32_e4m3"),
+        *map(exhaustive, ("gelu_f64_f64_f64", "gelu_tanh_bf16_f32_bf16", "silu_f16_f16_f16", "sigmoid_f16_f32_e5m2")),
+        *map(exhaustive, ("tanh_f32_f32_f32", "hardswish_f32_f32_f32", "clamp_f16_f32_f16")),
+        *map(exhaustive, ("swiglu_f64_f64_f64", "swiglu_f16_f16_f16", "f32_f32_e4m3")),
     ],
 )
-def test_each_epilogue_keeps_the_contract_on_both_paths(device, name):
+def test_each_epilogue_keeps_the_contract_on_every_path(device, name):
     op = opforge.get(PLAIN + name)
     paths = {configuration.path: configuration for configuration in op.configurations}
     assert run_checks(device, Selection(definition_of(op), list(paths.values()))) == []
 
 
-@pytest.mark.parametrize("name", ["gelu_f32_f32_f32", "swiglu_f32_f32_f32"])
+@pytest.mark.parametrize("name", [exhaustive("gelu_f32_f32_f32"), "swiglu_f32_f32_f32"])
 def test_all_configurations_of_a_smooth_epilogue_agree_bit_for_bit(device, name):
     op, w, bias = opforge.get(PLAIN + name), random((5, 9, 64)), random((64,), seed=1)
     definition = definition_of(op)
     kernels = Selection(definition, op.configurations).kernels
-    loader.load(device, [kernel for kernel in kernels if kernel.symbol.endswith(("biased", "rows"))])
+    entry = "rows" if definition.formula.gated else "biased"
+    loader.load(device, [kernel for kernel in kernels if kernel.symbol.endswith(f"{kernel.configuration}_{entry}")])
     first = op(w, bias=bias)
     for configuration in op.configurations:
         assert_same_bits(op(w, bias=bias, config=configuration), first)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import json_rows
+from helpers import exhaustive, json_rows
 
 import opforge
 from opforge.runtime.device import why_no_gpu
@@ -14,9 +14,9 @@ EXAMPLES = Path(__file__).parent.parent / "examples"
 # As a user wrote a family for release 0.1, with no declared operands. It must never be edited.
 OLD_ROW_SCALE = "../tests/plugins/release_0_1/row_scale.py"
 PLUGINS = [
-    ("row_scale.py", "row_scale_bf16"),
+    exhaustive("row_scale.py", "row_scale_bf16"),  # The manual's page runs these commands on it too.
     (OLD_ROW_SCALE, "row_scale_f32"),
-    ("softsign.py", "softsign_f32_f32_f16"),
+    exhaustive("softsign.py", "softsign_f32_f32_f16"),
 ]
 
 
@@ -48,7 +48,7 @@ def test_an_activation_that_differs_from_its_twin_is_incorrect(python, tmp_path)
 
 
 @pytest.mark.parametrize("script", ["split_k_gemm.py", "moe_combine.py"])
-@pytest.mark.parametrize("visible", ["host", pytest.param("gpu", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("visible", [exhaustive("host"), pytest.param("gpu", marks=pytest.mark.gpu)])
 def test_a_torch_example_checks_itself_and_prints_timings(python, script, visible):
     pytest.importorskip("torch")
     hidden = {"CUDA_VISIBLE_DEVICES": ""} if visible == "host" and not why_no_gpu() else {}

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers import json_rows
+from helpers import exhaustive, json_rows
 
 import opforge
 
@@ -26,7 +26,7 @@ def torchrun(python, ranks, place, *arguments):
     return python(*launcher, *arguments, **settings(place)).stdout
 
 
-@pytest.mark.parametrize("ranks", [2, 3])
+@pytest.mark.parametrize("ranks", [exhaustive(2), 3])
 @pytest.mark.parametrize(("place", "transport"), TRANSPORTS)
 def test_every_call_gives_the_same_bits_and_disagreement_is_an_error(python, ranks, place, transport):
     assert torchrun(python, ranks, place, RANK, "results", place, transport).count("done") == ranks
@@ -34,7 +34,7 @@ def test_every_call_gives_the_same_bits_and_disagreement_is_an_error(python, ran
 
 @pytest.mark.parametrize(
     ("scenario", "place", "transport"),
-    [("late", *ON_CPU), ("killed", *ON_CPU), pytest.param("killed", "cuda", "peer", marks=pytest.mark.gpu)],
+    [("late,killed", *ON_CPU), pytest.param("killed", "cuda", "peer", marks=pytest.mark.gpu)],
 )
 def test_a_rank_that_is_late_or_killed_is_named(scenario, place, transport):
     # As torchrun does, but it would stop the survivors.
@@ -53,7 +53,7 @@ def test_a_rank_that_is_late_or_killed_is_named(scenario, place, transport):
             process.kill()
 
 
-@pytest.mark.parametrize("place", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("place", [exhaustive("cpu"), pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_the_profiler_runs_on_the_real_ranks(python, tmp_path, place):
     flags = "profile --operation=collective --m=3 --n=100 --configs=default --json=r.jsonl"
     assert torchrun(python, 2, place, "-m", "--", "opforge", *flags.split()).count("4 passed") == 1

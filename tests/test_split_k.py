@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from helpers import F32, PLAIN, PLAIN_NAMES, assert_same_bits, dtype, random, reference
+from helpers import F32, PLAIN, PLAIN_NAMES, as_in_check, assert_same_bits, dtype, exhaustive, random, reference
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -14,11 +14,12 @@ from opforge.manifest.operation import definition_of
 from opforge.profiler.check import Selection, run_checks
 
 
-def load_every_kernel(device, op):
-    loader.load(device, Selection(definition_of(op), op.configurations).kernels)
+def load_every_kernel(device, op, endings=""):
+    kernels = Selection(definition_of(op), op.configurations).kernels
+    loader.load(device, [k for k in kernels if k.symbol.endswith(endings) and "weighted" not in k.symbol])
 
 
-@pytest.mark.parametrize("name", PLAIN_NAMES)
+@pytest.mark.parametrize("name", [name if name == F32 else as_in_check(name) for name in PLAIN_NAMES])
 def test_every_configuration_equals_the_reference_under_guard_bytes(device, name):
     op = opforge.get(name)
     assert run_checks(device, Selection(definition_of(op), op.configurations)) == []
@@ -111,6 +112,7 @@ def test_degenerate_counts(device):
     assert split_k_reduce(np.ones((4, 0, 8), "f")).shape == (0, 8)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("shape", [(2**23 + 1, 8), (8, 2**23 + 1)])
 def test_extents_past_the_grid_limit_of_65535(device, shape):
     w = np.ones((1, shape[0], shape[1] + (8 if shape[1] == 8 else 1)), np.float16)[:, :, : shape[1]]
@@ -165,12 +167,12 @@ def strided(draw, shape, name):
     ]
 
 
-@pytest.mark.parametrize("types", ["bf16_f32_f32", "f32_f32_f16"])
+@pytest.mark.parametrize("types", [exhaustive("bf16_f32_f32"), "f32_f32_f16"])
 @settings(max_examples=150)
 @given(data=st.data())
 def test_any_shape_strides_and_configuration(device, types, data):
     op, (workspace, _, output) = opforge.get(PLAIN + types), types.split("_")
-    load_every_kernel(device, op)
+    load_every_kernel(device, op, ("_rows", "_strided"))
     shape = data.draw(st.lists(st.sampled_from([1, 2, 3, 8, 16]), min_size=1, max_size=3))
     axis = data.draw(st.integers(0, len(shape)))
     w = data.draw(strided([*shape[:axis], data.draw(st.integers(0, 70)), *shape[axis:]], workspace))

@@ -10,7 +10,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
-from helpers import F32, FAULTY, json_rows
+from helpers import F32, FAULTY, exhaustive, json_rows
 
 from opforge.profiler.space import Shard
 from opforge.profiler.sweep import Worker
@@ -79,7 +79,8 @@ def test_reruns_keep_every_earlier_file(cli):
 
 
 @pytest.mark.parametrize(
-    ("stop", "second_row"), [(signal.SIGKILL, "passed"), (signal.SIGTERM, "passed"), (signal.SIGSEGV, "failed")]
+    ("stop", "second_row"),
+    [(signal.SIGKILL, "passed"), exhaustive(signal.SIGTERM, "passed"), (signal.SIGSEGV, "failed")],
 )
 def test_resume_retries_a_row_whose_worker_was_killed_but_not_one_that_crashed(cli, monkeypatch, stop, second_row):
     submit = Worker.submit
@@ -149,8 +150,9 @@ def test_a_slurm_array_is_a_set_of_shards(monkeypatch):
 
 
 def test_a_hung_kernel_is_given_up_on(python, tmp_path):
-    flags = ["--kernels=faulty", "--configs=hangs,last", "--json=r.jsonl"]
-    python("-m", "opforge", "profile", f"--plugin={FAULTY}", *flags, "--row-timeout=15", status=1)
+    flags = [f"--plugin={FAULTY}", "--kernels=faulty", "--configs=hangs,last"]
+    python("-m", "opforge", "build", *flags, "--arch=host")  # So that no row's time goes on compiling.
+    python("-m", "opforge", "profile", *flags, "--json=r.jsonl", "--row-timeout=5", status=1)
     assert [row["status"] for row in json_rows(tmp_path / "r.jsonl")] == ["it ran past --row-timeout", "success"]
 
 
@@ -160,7 +162,7 @@ def test_sweeps_that_append_at_once_keep_every_row(cli):
     assert sizes("r.jsonl") == list(range(1, 21)) and len(Path("run.split_k.csv").read_text().splitlines()) == 21
 
 
-@pytest.mark.parametrize("flag", ["--seed=5", "--tags=rev:b", "--verification-enabled=false"])
-def test_resume_refuses_other_settings(cli, flag):
+def test_resume_refuses_other_settings(cli):
     cli(f"{FLAGS} --m=1 --json=r.jsonl")
-    assert f"another {flag.split('=')[0]}" in cli(f"{FLAGS} --m=1:2 --json=r.jsonl --resume {flag}", 2).stderr
+    for flag in ("--seed=5", "--tags=rev:b", "--verification-enabled=false"):
+        assert f"another {flag.split('=')[0]}" in cli(f"{FLAGS} --m=1:2 --json=r.jsonl --resume {flag}", 2).stderr

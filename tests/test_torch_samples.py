@@ -22,6 +22,7 @@ def default_operations(operator):
     return {getattr(torch, definition_of(op).formula.input.dtype.name): op for op in operations}
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", OPERATORS)
 def test_torchs_samples(device, name):
     from torch.testing._internal.common_methods_invocations import op_db

@@ -1,4 +1,4 @@
-"""One rank of test_process_group.py: python rank.py SCENARIO DEVICE TRANSPORT"""
+"""One rank of test_process_group.py: python rank.py SCENARIO[,SCENARIO] DEVICE TRANSPORT"""
 
 import os
 import sys
@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 import opforge
 
-scenario, device, transport = sys.argv[1:]
+scenarios, device, transport = sys.argv[1:]
 dist.init_process_group("gloo")
 rank, ranks = dist.get_rank(), dist.get_world_size()
 x = torch.randn(ranks, 4, 37, 600, generator=torch.Generator().manual_seed(0)).to(device)
@@ -87,6 +87,7 @@ def late():
         assert torch.equal(team.allreduce(own), sum(x))
 
 
-globals()[scenario]()
+for scenario in scenarios.split(","):
+    globals()[scenario]()
 print("done", flush=True)
 os._exit(0)  # Tearing the group down would wait for a rank that is gone.
