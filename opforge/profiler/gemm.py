@@ -66,7 +66,7 @@ class Reductions:
     """Finds the reductions that finish a GEMM kernel's parallel split-K."""
 
     def __init__(self, operations: Iterable[Operation]) -> None:
-        self._plain = {op.name: op for op in operations if op.name.startswith(_PLAIN_REDUCTION)}
+        self._plain = {op.name: op for op in operations if op.kind == "split_k"}
         self._core = [operation for operation in self._plain.values() if definition_of(operation).core]
 
     def of(self, kernel: str) -> list[Operation]:
