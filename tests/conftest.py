@@ -16,13 +16,21 @@ ROOT = Path(__file__).parent.parent
 
 runpy.run_path(ROOT / "tests" / "startup" / "sitecustomize.py")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
-settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
     parser.addoption("--cases", type=int, help="how many calls test_any_call.py draws")
     parser.addoption("--exhaustive", action="store_true", help="also run the slow host cases that are marked so")
+
+
+def pytest_configure(config):
+    if config.option.cases is None:
+        config.option.cases = 640 if config.option.exhaustive else 240
+    examples = 100 if config.option.exhaustive else 40
+    settings.register_profile(
+        "seeded", max_examples=examples, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
+    )
+    settings.load_profile("seeded")
 
 
 def pytest_collection_modifyitems(config, items):

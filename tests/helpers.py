@@ -3,6 +3,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from hypothesis import settings
 
 import opforge
 from opforge.generator import element_type
@@ -22,6 +23,11 @@ def exhaustive(*values):
 
 def as_in_check(*values):
     return pytest.param(*values, marks=pytest.mark.as_in_check)
+
+
+def examples(count):
+    """Hypothesis draws this many with --exhaustive, and fewer without."""
+    return settings(max_examples=count * settings.default.max_examples // 100)
 
 
 def numbered(operations, every):

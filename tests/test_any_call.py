@@ -24,8 +24,7 @@ INFINITE = (math.inf, -math.inf, 65504)
 
 
 def pytest_generate_tests(metafunc):
-    cases = metafunc.config.getoption("cases") or (640 if metafunc.config.getoption("exhaustive") else 240)
-    metafunc.parametrize("batch", range(-(-cases // BATCH)))
+    metafunc.parametrize("batch", range(-(-metafunc.config.getoption("cases") // BATCH)))
 
 
 class WithSpecialValues(Workspace):

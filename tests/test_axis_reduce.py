@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
-from helpers import as_in_check, assert_same_bits, dtype, exhaustive, numbered, random, skip_unless_free
-from hypothesis import given, settings
+from helpers import as_in_check, assert_same_bits, dtype, examples, exhaustive, numbered, random, skip_unless_free
+from hypothesis import given
 from hypothesis import strategies as st
 from test_split_k import strided
 
@@ -31,7 +31,7 @@ def test_every_configuration_equals_the_reference_under_guard_bytes(device, name
 
 
 @pytest.mark.parametrize("number", numbered(OPERATIONS, every=5))
-@settings(max_examples=25)
+@examples(25)
 @given(data=st.data())
 def test_any_shape_axes_and_strides_against_numpy(device, number, data):
     """Each operation gets two configurations, in rotation, so that all are tried without compiling all for each."""
@@ -56,7 +56,7 @@ def test_any_shape_axes_and_strides_against_numpy(device, number, data):
     assert not mismatches(got, expected["out"], allowed).any()
 
 
-@settings(max_examples=60)
+@examples(60)
 @given(st.integers(1, 40), st.sampled_from([1, 3, 8, 100, 2049, 9000]), st.sampled_from([1, 2, 4, 9, 64, 300]))
 def test_the_default_on_any_extents(device, outer, length, inner):
     op = opforge.get("axis_reduce_sum_s32_s32_s32")

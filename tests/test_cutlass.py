@@ -19,6 +19,7 @@ REAL = ["f32_f32_f16", "f32_f32_f32", "f32_f32_bf16", "f16_f16_f16", "f64_f64_f6
 CASES = [(t, *scalars) for t in REAL for scalars in ((1, 0), (1.3, 0), (1.3, 0.7))] + [("cf32_cf32_cf32", 1, 0)]
 
 
+@pytest.mark.exhaustive
 def test_the_cutlass_kernel_compiles():
     peer = definition_of(opforge.get(PLAIN + REAL[0])).peer("cutlass")
     assert compile_for_gpu(render.kernels(peer, peer.configurations[0])[0], 90).registers

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import dtype
+from helpers import dtype, exhaustive
 
 import opforge
 from opforge.generator import Definition, Entry, Family, Field, Launch, Parameters, Plan, Problem, Tensor, element_type
@@ -51,7 +51,7 @@ def absmax(values, axis=None):
     return abs(values).max(axis)
 
 
-@pytest.mark.parametrize("name", TYPES)
+@pytest.mark.parametrize("name", [name if name in ("f32", "bool") else exhaustive(name) for name in TYPES])
 def test_every_operator_form_and_block_shape(device, name):
     # Sums and products of these are exact in any order.
     rng = np.random.default_rng(3)

@@ -14,7 +14,7 @@ EXAMPLES = Path(__file__).parent.parent / "examples"
 # As a user wrote a family for release 0.1, with no declared operands. It must never be edited.
 OLD_ROW_SCALE = "../tests/plugins/release_0_1/row_scale.py"
 PLUGINS = [
-    exhaustive("row_scale.py", "row_scale_bf16"),  # The manual's page runs these commands on it too.
+    exhaustive("row_scale.py", "row_scale_bf16"),
     (OLD_ROW_SCALE, "row_scale_f32"),
     exhaustive("softsign.py", "softsign_f32_f32_f16"),
 ]
@@ -62,6 +62,7 @@ def test_the_header_in_a_cupy_kernel(python):
     assert "sums to 1.0000" in python(EXAMPLES / "cupy_softmax.py").stdout
 
 
+@pytest.mark.exhaustive
 def test_the_outputs_feed_fp8_gemms(device, python):
     pytest.importorskip("torch")
     hidden = {"CUDA_VISIBLE_DEVICES": ""} if device.is_host else {}
@@ -86,6 +87,7 @@ def test_the_fp8_example_quantises_zeros():
     assert not (result.out.float() * result.scale_inv).any()
 
 
+@pytest.mark.exhaustive
 def test_a_kernel_that_all_reduces_from_inside(device, python):
     pytest.importorskip("torch")
     hidden = {"CUDA_VISIBLE_DEVICES": ""} if device.is_host else {}

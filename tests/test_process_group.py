@@ -62,7 +62,7 @@ def test_the_profiler_runs_on_the_real_ranks(python, tmp_path, place):
         assert (row["configuration"] == "process_group") == (place == "cpu")
 
 
-@pytest.mark.parametrize(("place", "ranks"), [("cpu", 2), pytest.param("cuda", 3, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(("place", "ranks"), [exhaustive("cpu", 2), pytest.param("cuda", 3, marks=pytest.mark.gpu)])
 def test_the_self_test(python, place, ranks):
     printed = torchrun(python, ranks, place, "-m", "opforge", "self-test", f"--calls={40 if place == 'cpu' else 200}")
     assert printed.count("all right") == ranks and ("peer transport" in printed) == (place == "cuda")

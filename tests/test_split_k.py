@@ -2,8 +2,19 @@
 
 import numpy as np
 import pytest
-from helpers import F32, PLAIN, PLAIN_NAMES, as_in_check, assert_same_bits, dtype, exhaustive, random, reference
-from hypothesis import given, settings
+from helpers import (
+    F32,
+    PLAIN,
+    PLAIN_NAMES,
+    as_in_check,
+    assert_same_bits,
+    dtype,
+    examples,
+    exhaustive,
+    random,
+    reference,
+)
+from hypothesis import given
 from hypothesis import strategies as st
 
 import opforge
@@ -168,7 +179,7 @@ def strided(draw, shape, name):
 
 
 @pytest.mark.parametrize("types", [exhaustive("bf16_f32_f32"), "f32_f32_f16"])
-@settings(max_examples=150)
+@examples(150)
 @given(data=st.data())
 def test_any_shape_strides_and_configuration(device, types, data):
     op, (workspace, _, output) = opforge.get(PLAIN + types), types.split("_")

@@ -48,7 +48,7 @@ def test_epsilon_admits_a_small_error(python):
     assert "1 passed" in python("-m", "opforge", "profile", f"--plugin={FAULTY}", *flags.split()).stdout
 
 
-@pytest.mark.parametrize(("stop", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -signal.SIGKILL)])
+@pytest.mark.parametrize(("stop", "status"), [(signal.SIGINT, 130), exhaustive(signal.SIGKILL, -signal.SIGKILL)])
 def test_a_stopped_sweep_resumes(cli, stop, status):
     # A shell's background job ignores SIGINT, and its children would too.
     restore = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)

@@ -1,4 +1,5 @@
 import pytest
+from helpers import exhaustive
 
 import opforge
 
@@ -23,7 +24,7 @@ class Layer(torch.nn.Module):
         return total, opforge.cast_transpose(out, scale=2).out_t
 
 
-@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("strict", [exhaustive(False), True])
 def test_a_saved_program_runs_another_size_in_a_new_process(device, python, tmp_path, strict):
     place = "cpu" if device.is_host else "cuda"
     layer, sizes = Layer().to(place), ({1: torch.export.Dim("tokens", min=2, max=4096)},)

@@ -44,5 +44,6 @@ def test_each_is_there():
             assert attrgetter(name)(torch) is not None
 
 
+@pytest.mark.exhaustive
 def test_calls_are_right_without_them(device, python):
     python("-c", WITHOUT_THEM, "cpu" if device.is_host else "cuda")
