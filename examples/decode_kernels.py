@@ -64,9 +64,9 @@ class Tile(NamedTuple):
     stages: int
 
 
-# Up to 16 rows, a multiprocessor holds two to four blocks of each. The narrow ones fill the GPU with little or no
-# split, but read x more often.
-TILES = (Tile(64, 128, 4), Tile(64, 64, 5), Tile(128, 64, 5), Tile(32, 256, 4), Tile(16, 256, 4))
+# Up to 16 rows, a multiprocessor holds two to four blocks of each. The narrow one fills the GPU with no split, but
+# reads x more often.
+TILES = (Tile(64, 128, 4), Tile(64, 64, 5), Tile(16, 256, 4))
 
 
 class SplitK(NamedTuple):
@@ -100,12 +100,10 @@ class SplitK(NamedTuple):
         )  # fmt: skip
         return out
 
-    def other_releases(self) -> list["SplitK"]:
-        return [self._replace(release_mb=mb) for mb in (4, 16, 32, 1024)]
-
-    def other_prefetches(self) -> list["SplitK"]:
-        amounts = ((0, 1), (4, 1), (8, 1), (16, 1), (24, 1), (8, 2), (16, 2))
-        return [self._replace(prefetch_mb=mb, prefetch_every=every) for mb, every in amounts]
+    def variations(self) -> list["SplitK"]:
+        """Other releases and prefetches. On an H200, no GEMM gains from prefetching more than 16 MB."""
+        timings = ((16, 8, 1), (4, 8, 1), (16, 4, 1), (4, 4, 1), (16, 16, 2))
+        return [SplitK(self.tile, self.partitions, *timing) for timing in timings]
 
     def __str__(self) -> str:
         n, k, stages = self.tile
@@ -114,7 +112,10 @@ class SplitK(NamedTuple):
 
 
 def split_k_choices(m: int, n: int, k: int) -> list[SplitK]:
-    """Each tile that divides the weights, with the splits that give one to four blocks to a multiprocessor."""
+    """Each tile that divides the weights, with the splits that give one to four blocks to a multiprocessor.
+
+    Those with the most blocks come first.
+    """
     if m > LARGEST_BATCH:
         return []
     choices = []
@@ -122,11 +123,11 @@ def split_k_choices(m: int, n: int, k: int) -> list[SplitK]:
         is_narrow = tile.n < 64
         if n % tile.n or (is_narrow and m > 16):
             continue
-        counts = (1, 2) if is_narrow else (1, 2, 4, 8, 16)
+        counts = (1,) if is_narrow else (1, 2, 4, 8, 16)
         splits = [count for count in counts if k % (count * tile.k) == 0]
         filling = [count for count in splits if 96 <= n // tile.n * count <= 512]
         nearest = splits[:1] if n // tile.n > 512 else splits[-1:]
-        choices += [SplitK(tile, count) for count in filling or nearest]
+        choices += [SplitK(tile, count) for count in reversed(filling or nearest)]
     return choices
 
 

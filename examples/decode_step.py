@@ -92,10 +92,10 @@ def triton_choices(model: Model) -> dict[str, list[Gemm]]:
     return {name: found for name, found in choices.items() if found}
 
 
-def tune(model: Model, passes: int = 2) -> tuple[Gemms, dict[str, dict[Gemm, float]]]:
+def tune(model: Model) -> tuple[Gemms, dict[str, dict[Gemm, float]]]:
     """Picks each GEMM in turn by the time of the whole step, since under pdl a kernel's cost depends on its neighbours.
 
-    Also returns the step's time with each GEMM that the last pass tried.
+    Also returns the step's time with each GEMM that was tried.
     """
     choices = triton_choices(model)
     gemms = Gemms(**{name: found[0] for name, found in choices.items()})
@@ -109,15 +109,9 @@ def tune(model: Model, passes: int = 2) -> tuple[Gemms, dict[str, dict[Gemm, flo
         trials[name] |= times
         return gemms._replace(**{name: min(times, key=times.__getitem__)})
 
-    for _ in range(passes):
-        for name, found in choices.items():
-            current = getattr(gemms, name)
-            if current is not CUBLAS:  # Its release and prefetch carry over to the other tiles.
-                found = [current._replace(tile=gemm.tile, partitions=gemm.partitions) for gemm in found]
-            trials[name].clear()
-            gemms = fastest(name, found)
-            gemms = fastest(name, getattr(gemms, name).other_prefetches())
-            gemms = fastest(name, [*getattr(gemms, name).other_releases(), CUBLAS])
+    for name, found in choices.items():
+        gemms = fastest(name, found)
+        gemms = fastest(name, [*getattr(gemms, name).variations(), CUBLAS])
     return gemms, trials
 
 

@@ -28,7 +28,7 @@ class Replay:
             return
         self.graph = torch.cuda.CUDAGraph()
         torch.cuda.synchronize()
-        # Not torch.cuda.graph, which empties the allocator's cache for each of the tuner's hundreds of graphs.
+        # Not torch.cuda.graph, which empties the allocator's cache for each of the tuner's graphs.
         with torch.cuda.stream(capture_stream()):
             step()  # Compiles what is new.
             torch.cuda.synchronize()

@@ -18,7 +18,7 @@ _BYTES_FOR_A_CLUSTER, _BYTES_FOR_EACH_ROW = 36 << 10, 8 << 10
 # With more 16-byte loads than this in flight, a thread takes so many registers that half as many are resident.
 _FEW_LOADS = 4
 # Larger blocks are too few to a multiprocessor for the loads of one to overlap the arithmetic of another.
-_MOST_LANES_IF_CROWDED = 256
+_MOST_LANES_IF_CROWDED, _MOST_UNALIGNED_LANES = 256, 512
 
 
 def choose(formula: Formula, listed: Sequence[Tiling], problem: EpilogueProblem, target: Target) -> Choice:
@@ -38,6 +38,8 @@ def choose(formula: Formula, listed: Sequence[Tiling], problem: EpilogueProblem,
     single = [tiling for tiling in snug if tiling.blocks == 1]
     if not is_crowded:
         return Choice(single[0], reason)
+    if not problem.is_packed:  # Loaded by the element, one group already has many loads in flight.
+        return Choice(next((tiling for tiling in single if tiling.lanes <= _MOST_UNALIGNED_LANES), single[-1]), reason)
     small = [tiling for tiling in single if tiling.groups > 1 and tiling.lanes <= _MOST_LANES_IF_CROWDED]
     return Choice(small[0] if small else single[-1], reason)
 
