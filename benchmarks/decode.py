@@ -71,10 +71,7 @@ def attempt(what: str) -> Iterator[None]:
 
 
 def fill_caches(case: Case, setting: str | None) -> None:
-    """Runs one setting of torch.compile, or with None every GEMM and epilogue that the tuner may pick.
-
-    Inductor's tuning is kept. It goes by the least of many timings, which the other processes' turns do not lengthen.
-    """
+    """Runs one setting of torch.compile, or with None every GEMM and epilogue that the tuner may pick."""
     model = llama.Model(llama.SHAPES[case.model]._replace(layers=2), case.batch, DEVICE)
     if setting:
         decode_step.compiled_step(model, setting)()
@@ -89,10 +86,11 @@ def fill_caches(case: Case, setting: str | None) -> None:
 
 
 def prepare(cases: Sequence[Case], settings: Sequence[str] | None, processes: int) -> None:
+    """Inductor's tuning is dropped, to be done again with the GPU to itself."""
     jobs = [(case, None) for case in cases]
     jobs += [(case, setting) for case in cases for setting in case.settings(settings)]
     jobs.sort(key=lambda job: job[1] in ("default", "pdl"))  # The quick ones go last.
-    with ProcessPoolExecutor(processes, multiprocessing.get_context("spawn")) as pool:
+    with ProcessPoolExecutor(processes, multiprocessing.get_context("spawn"), harness.forget_tuning) as pool:
         futures = [pool.submit(fill_caches, *job) for job in jobs]
         for (case, setting), future in zip(jobs, futures, strict=True):
             with attempt(f"{case}: compiling {setting or OURS}"):

@@ -148,11 +148,11 @@ def fill_torch_compile_cache(rows: Iterable[Row]) -> None:
     wanted = [row for row in rows if row.provider == "torch_compile"]
     if not wanted:
         return
-    with multiprocessing.get_context("spawn").Pool(max(1, min(core_count() - 2, len(wanted))), _forget_tuning) as pool:
+    with multiprocessing.get_context("spawn").Pool(max(1, min(core_count() - 2, len(wanted))), forget_tuning) as pool:
         pool.map(_compile, wanted, chunksize=1)
 
 
-def _forget_tuning() -> None:
+def forget_tuning() -> None:
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
     from torch._inductor.runtime.autotune_cache import AutotuneCache
 

@@ -64,9 +64,8 @@ class Tile(NamedTuple):
     stages: int
 
 
-# Up to 16 rows, a multiprocessor holds two to four blocks of each. The narrow one fills the GPU with no split, but
-# reads x more often.
-TILES = (Tile(64, 128, 4), Tile(64, 64, 5), Tile(16, 256, 4))
+# Up to 16 rows, a multiprocessor holds two to four blocks of each.
+TILES = (Tile(64, 128, 4), Tile(64, 64, 5))
 
 
 class SplitK(NamedTuple):
@@ -120,11 +119,9 @@ def split_k_choices(m: int, n: int, k: int) -> list[SplitK]:
         return []
     choices = []
     for tile in TILES:
-        is_narrow = tile.n < 64
-        if n % tile.n or (is_narrow and m > 16):
+        if n % tile.n:
             continue
-        counts = (1,) if is_narrow else (1, 2, 4, 8, 16)
-        splits = [count for count in counts if k % (count * tile.k) == 0]
+        splits = [count for count in (1, 2, 4, 8, 16) if k % (count * tile.k) == 0]
         filling = [count for count in splits if 96 <= n // tile.n * count <= 512]
         nearest = splits[:1] if n // tile.n > 512 else splits[-1:]
         choices += [SplitK(tile, count) for count in reversed(filling or nearest)]
