@@ -278,7 +278,7 @@ def test_torch_compile_breaks_its_graph_at_a_collective(device):
 
 def test_the_profiler_makes_a_local_team_and_says_so(device, cli):
     printed = cli("profile --operation=collective --ranks=3 --configs=default --json=r.jsonl").output
-    assert [row["disposition"] for row in json_rows("r.jsonl")] == ["passed"] * 4
+    assert [row["disposition"] for row in json_rows("r.jsonl")] == ["passed"] * 5
     assert ("threads of the emulator" if device.is_host else "share one GPU") in printed
 
 

@@ -44,7 +44,7 @@ def test_the_public_names():
         "Option Output Parameters Plan Problem Scalar TVTiler Target Tensor Updated element_type expect_tensor"
     )
     assert " ".join(name for name in dir(opforge.Team) if name[0] != "_") == (
-        "allgather allreduce close from_process_group handle local member reduce split_k_reduce synchronize"
+        "allgather allreduce close epilogue from_process_group handle local member reduce split_k_reduce synchronize"
     )
 
 
@@ -153,6 +153,7 @@ FUNCTIONS = {
     opforge.Team.allreduce: "tile_sum_allreduce_f32",
     opforge.Team.reduce: "tile_sum_reduce_f32",
     opforge.Team.allgather: "tile_allgather_f32",
+    opforge.Team.epilogue: "tile_allreduce_layernorm_block64_f32_f32_e4m3",
     opforge.Team.split_k_reduce: "tile_split_k_allreduce_f32_f32_f32",
 }
 OTHERS = opforge.get, opforge.find, opforge.register_activation, opforge.device_header

@@ -213,6 +213,7 @@ TOKEN_COUNTS = {
         "scale_layout": "deepgemm",
     },
     "tile_sum_allreduce_bf16": lambda m: {"x": dense("bf16", 8, m, 4096), "team": TeamMemory.local(8)},
+    "tile_allreduce_rmsnorm_bf16_f32_bf16": lambda m: {"x": dense("bf16", 8, m, 4096), "team": TeamMemory.local(8)},
     "tile_split_k_allreduce_f32_f32_bf16": lambda m: {
         "workspace": dense("f32", 2, 4, m, 4096),
         "team": TeamMemory.local(2),

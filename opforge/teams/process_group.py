@@ -8,11 +8,11 @@ import torch
 import torch.distributed as dist
 
 from opforge.errors import ArgumentError, ArgumentTypeError, DeviceError
-from opforge.functions import split_k_reduce
+from opforge.functions import epilogue, split_k_reduce
 from opforge.generator.team import TeamMemory
 from opforge.manifest.aliasing import check_without_running
 from opforge.manifest.call import Call
-from opforge.manifest.operation import Operation, definition_of
+from opforge.manifest.operation import Operation, definition_of, operation_of
 from opforge.runtime.arrays import stream_handle
 from opforge.runtime.libraries.for_torch import on_stream, torch_dtype
 from opforge.teams.roll_call import RollCall
@@ -40,6 +40,8 @@ class ProcessGroupTransport:
             on_stream(None if stream is None else stream_handle(stream), first),
             torch.no_grad(),
         ):
+            if definition.pattern == "epilogue":
+                return self._epilogue(definition, first, keywords)
             if (out := keywords.pop("out", None)) is None:
                 out = first.new_empty(problem.tensors["out"].shape, dtype=torch_dtype(problem.tensors["out"].element))
             if definition.pattern == "split_k":
@@ -82,6 +84,13 @@ class ProcessGroupTransport:
         except DeviceError as error:
             self.refusal = f"the team has failed: {error}; make a new one"
             raise DeviceError(self.refusal) from error.__cause__
+
+    def _epilogue(self, definition: Any, x: Any, keywords: dict[str, Any]) -> Any:
+        keywords.pop("constant", None)  # Only a hint, and it may name the arrays of either call.
+        own = {each.name: keywords.pop(each.name) for each in definition.allreduce.operands() if each.name in keywords}
+        sums = epilogue(x, out_dtype="f32", **own).out
+        self._reduce(sums, [sums], "sum")
+        return operation_of(definition.after_allreduce)(sums, **keywords)
 
     def _reduce(self, x: Any, outs: list[Any], operator: str) -> None:
         """Each rank merges its share of a piece, in rank order, and the shares are gathered."""

@@ -1,15 +1,24 @@
 """A team, as users hold it."""
 
 import threading
+from collections.abc import Sequence
 from numbers import Real
 from typing import Any, Never
 
 from opforge.errors import ArgumentError, ArgumentTypeError
 from opforge.families import collective
+from opforge.families.epilogue import EpilogueResult
 from opforge.functions import Array, DType, Stream
 from opforge.generator.team import BUFFER_BYTES, TeamMemory
 from opforge.manifest.call import device_for_host_arrays
-from opforge.manifest.choosing import Choices, chosen_operation, dtype_of, output_dtype, refuses_unknown_keywords
+from opforge.manifest.choosing import (
+    Choices,
+    chosen_operation,
+    dtype_of,
+    optional_dtype,
+    output_dtype,
+    refuses_unknown_keywords,
+)
 from opforge.manifest.tracers import dynamo_is_tracing
 from opforge.runtime.locks import freed_on_fork
 from opforge.runtime.peers import Peers, Seat
@@ -214,6 +223,93 @@ class Team:
             **unknown,
         }
         return self._run(choices, workspace, keywords, stream)
+
+    @refuses_unknown_keywords
+    def epilogue(
+        self,
+        x: Array,
+        *,
+        axis: int | None = None,
+        index: Array | None = None,
+        weights: Array | None = None,
+        row_scale: Array | None = None,
+        column_scale: Array | None = None,
+        alpha: float | Array = 1,
+        bias: Array | None = None,
+        activation: str | None = None,
+        negative_slope: float | None = None,
+        lower_bound: float | None = None,
+        upper_bound: float | None = None,
+        residual: Array | None = None,
+        residual_out: Array | None = None,
+        norm: str | None = None,
+        norm_weight: Array | None = None,
+        norm_bias: Array | None = None,
+        norm_offset: float = 0,
+        eps: float = 1e-6,
+        normed: bool | Array = False,
+        out_dtype: DType | None = None,
+        scale: float | Array | None = None,
+        amax: Array | None = None,
+        block: str | Sequence[int] | None = None,
+        pow2: bool | None = None,
+        epsilon: float = 0,
+        scale_layout: str = "te",
+        rounding: str = "once",
+        constant: Sequence[str] = (),
+        out: Array | None = None,
+        scale_inv: Array | None = None,
+        config: object = None,
+        stream: Stream | None = None,
+        pdl: bool | None = None,
+        **unknown: Never,
+    ) -> EpilogueResult:
+        """`opforge.epilogue` with an all-reduce before `alpha`, in one kernel. Its arguments mean the same here.
+
+        Each rank takes its own `x`, adds it over `axis` or `index` with its `weights`, and applies its `row_scale` and
+        `column_scale`. Those f32 rows are added in rank order. Every rank then applies `alpha` and `bias`; the
+        `activation` (with `negative_slope`, or `lower_bound` and `upper_bound`); the `residual`; the `norm` (with
+        `norm_weight`, `norm_bias`, `norm_offset` and `eps`); and `scale` and `amax`, or `block` (with `pow2`, `epsilon`
+        and `scale_layout`). It writes its own `out`, of `out_dtype`, and its own `residual_out`, `normed` and
+        `scale_inv`. `rounding` and `constant` are as in `opforge.epilogue`; config, stream and pdl as in `allreduce`.
+
+        In a local team, x, index, weights, row_scale, column_scale and the outputs have a first axis of ranks, which
+        `axis` does not count. The residual may have one, and the other arrays are shared.
+        """
+        types = self._dtype("x", x), output_dtype(out_dtype, out)
+        working = optional_dtype("residual", residual), optional_dtype("norm_weight", norm_weight)
+        choices = collective.epilogue_name, *types, *working, rounding, activation, norm, block
+        keywords = {
+            "axis": axis,
+            "index": index,
+            "weights": weights,
+            "row_scale": row_scale,
+            "column_scale": column_scale,
+            "alpha": alpha,
+            "bias": bias,
+            "negative_slope": negative_slope,
+            "lower_bound": lower_bound,
+            "upper_bound": upper_bound,
+            "residual": residual,
+            "residual_out": residual_out,
+            "norm_weight": norm_weight,
+            "norm_bias": norm_bias,
+            "norm_offset": norm_offset,
+            "eps": eps,
+            "normed": normed,
+            "scale": scale,
+            "amax": amax,
+            "pow2": pow2,
+            "epsilon": epsilon,
+            "scale_layout": scale_layout,
+            "constant": constant,
+            "out": out,
+            "scale_inv": scale_inv,
+            "config": config,
+            "pdl": pdl,
+            **unknown,
+        }
+        return self._run(choices, x, keywords, stream)
 
     def synchronize(self) -> None:
         """Waits for the device, and raises if a call has failed."""

@@ -40,6 +40,9 @@ def results():
         epilogue = {"bias": x[0, 0, 0], "alpha": 0.3, "activation": "silu", "out_dtype": "bf16"}
         total = sum(sum(each) for each in x)
         assert torch.equal(team.split_k_reduce(own, **epilogue), opforge.split_k_reduce(total[None], **epilogue))
+        narrow = x[:, 0, :3].bfloat16()  # Its type is the working type, which the f32 sums would not give.
+        normed = team.epilogue(narrow[rank], norm="rms", normed=True, out_dtype="f32").normed
+        assert torch.equal(normed, opforge.epilogue(narrow, axis=0, norm="rms").out)
         with pytest.raises(ValueError, match="root is 5"):
             team.reduce(own, root=5)
         with pytest.raises(ValueError, match="no configuration"):

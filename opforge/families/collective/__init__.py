@@ -1,11 +1,13 @@
-"""All-reduce, reduce and all-gather over peer memory, and the split-K reduction that ends in an all-reduce."""
+"""All-reduce, reduce and all-gather over peer memory, and a split-K reduction and an epilogue that include one."""
 
 from opforge.families.collective import fused, plain
+from opforge.families.collective.epilogue import definition as epilogues
+from opforge.families.collective.epilogue.formula import epilogue_name
 from opforge.families.collective.fused import fused_name
 from opforge.families.collective.plain import operation_name
 from opforge.generator import Family, Flag
 
-__all__ = ["FAMILY", "fused_name", "operation_name"]
+__all__ = ["FAMILY", "epilogue_name", "fused_name", "operation_name"]
 
 FAMILY = Family(
     kind="collective",
@@ -13,8 +15,9 @@ FAMILY = Family(
         Flag("ranks", "8", "Ranks of a local team, 2 to 8. Under torchrun, all of them take part."),
         Flag("m", "16", "Rows on each rank."),
         Flag("n", "512", "Columns on each rank."),
-        Flag("partitions", "4", "Slices on each rank, for the fused split-K."),
+        Flag("partitions", "4", "Slices on each rank, for the fused split-K and the epilogue."),
     ),
-    definitions=lambda: [*plain.definitions(), *fused.definitions()],
+    definitions=lambda: [*plain.definitions(), *fused.definitions(), *epilogues.definitions()],
+    find=epilogues.find_definition,
     headers={"collective": tuple(f"common/{name}.cuh" for name in ("numeric", "memory", "team", "collective"))},
 )

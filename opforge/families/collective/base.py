@@ -7,7 +7,7 @@ from math import prod
 from typing import Any
 
 from opforge.errors import ArgumentError
-from opforge.families.collective.configurations import Exchange, run_tiler
+from opforge.families.collective.configurations import Eager, Exchange, Pattern, run_tiler
 from opforge.families.modes import padded
 from opforge.generator import Choice, Definition, Entry, Field, Launch, Plan, Problem, Target, Tensor, TVTiler
 from opforge.generator.contract import size_class
@@ -67,63 +67,47 @@ def on_every_rank(tensor: Tensor, team: TeamMemory) -> Tensor:
     return tensor if team.rank is not None else Tensor.dense(tensor.element, (team.ranks, *tensor.shape))
 
 
-class Collective(Definition):
-    element: ElementType
-    """The type that crosses ranks."""
-    operator: str | None = "sum"
-    slots_per_run = 1
+def reads_too_much_in_one_shot(bytes_sent: int, team: TeamMemory) -> bool:
+    return bytes_sent * team.ranks > _MOST_ONE_SHOT_BYTES and team.ranks > 2
+
+
+class OnTeam(Definition):
+    """A kernel whose blocks wait for their twins on the other ranks."""
+
     resident_eager_threads = 512
-
-    def tilers(self, configuration: Exchange) -> Mapping[str, TVTiler]:
-        return {"run": run_tiler(configuration.threads, WIDEST_ACCESS // self.element.size)}
-
-    def choose(self, problem: CollectiveProblem, target: Target) -> Choice:
-        """By nothing that could differ between ranks."""
-        # A second piece costs about as much as the barriers that an eager configuration spares.
-        for eager in (c for c in self.configurations if c.eager):
-            if self._runs(eager, problem) * self.slots_per_run <= self._room(eager, problem.team, target):
-                return Choice(eager, "the data goes through its inbox in one piece")
-        read = problem.elements * self.slots_per_run * self.element.size * problem.team.ranks
-        two_shot = read > _MOST_ONE_SHOT_BYTES and problem.team.ranks > 2
-        chosen = min(self.configurations, key=lambda c: (c.eager, c.two_shot != two_shot))
-        return Choice(chosen, f"each of {problem.team.ranks} ranks would read {shown(read):,} bytes in one shot")
-
-    def problem_class(self, problem: CollectiveProblem) -> str:
-        return f"ranks={problem.team.ranks} per_gpu={problem.team.sharers} elements<={size_class(problem.elements)}"
+    shelf_threads = Eager.threads
 
     def flops(self, problem: CollectiveProblem) -> int:
         return problem.elements * problem.team.ranks
 
-    def _entry(self, entry: Entry, configuration: Exchange) -> Entry:
+    def _entry(self, entry: Entry, configuration: Pattern) -> Entry:
         resident = self._launch_bound(configuration)
         return replace(entry, function="collective", waits=True, resident_blocks=resident, ranks_along_x=True)
 
-    def _launch_bound(self, configuration: Exchange) -> int:
+    def _launch_bound(self, configuration: Pattern) -> int:
         """The blocks that a multiprocessor's registers must suffice for."""
         return (self.resident_eager_threads if configuration.eager else 512) // configuration.threads
 
-    def _resident_blocks(self, configuration: Exchange, target: Target) -> int:
+    def _resident_blocks(self, configuration: Pattern, target: Target) -> int:
         """On a multiprocessor, which has one barrier or more for each block that it can hold (cuda_occupancy.h)."""
         return min(self._launch_bound(configuration), target.most_blocks // configuration.barriers)
 
-    def _runs(self, configuration: Exchange, problem: CollectiveProblem) -> int:
-        return -(-problem.elements // self.tilers(configuration)["run"].shape[0])
-
-    def _room(self, configuration: Exchange, team: TeamMemory, target: Target) -> int:
-        """The most blocks that a rank can give to data."""
+    def _blocks_for_data(self, configuration: Pattern, team: TeamMemory, target: Target) -> int:
+        """Those that are sure to run at once, on one rank."""
         resident = _share_of_gpu(team, self._resident_blocks(configuration, target), target)
-        return min(resident - configuration.roll_call_blocks, configuration.most_blocks(team))
+        return resident - configuration.roll_call_blocks
 
-    def _plan(
+    def _launch(
         self,
         entry: Entry,
-        configuration: Exchange,
+        configuration: Pattern,
         problem: CollectiveProblem,
         target: Target,
         arguments: Mapping[str, Any],
-    ) -> Plan:
-        team, runs = problem.team, self._runs(configuration, problem)
-        blocks = configuration.roll_call_blocks + max(1, min(runs, self._room(configuration, team, target)))
+        runs: int,
+        blocks: int,
+    ) -> Launch:
+        team = problem.team
         own = {
             "team": "team",
             "runs": runs,
@@ -137,10 +121,55 @@ class Collective(Definition):
         }
         grid = (team.ranks if team.rank is None else 1, blocks)
         resident = self._resident_blocks(configuration, target)
-        return Plan([Launch(entry, grid, {**arguments, **own, **problem.pitches}, needs_resident=resident)])
+        return Launch(entry, grid, {**arguments, **own, **problem.pitches}, needs_resident=resident)
 
 
-def _tag(problem: CollectiveProblem, configuration: Exchange, blocks: int) -> int:
+class Collective(OnTeam):
+    """One that goes through its elements in runs, with no regard for rows."""
+
+    element: ElementType
+    """The type that crosses ranks."""
+    operator: str | None = "sum"
+    slots_per_run = 1
+
+    def tilers(self, configuration: Exchange) -> Mapping[str, TVTiler]:
+        return {"run": run_tiler(configuration.threads, WIDEST_ACCESS // self.element.size)}
+
+    def choose(self, problem: CollectiveProblem, target: Target) -> Choice:
+        """By nothing that could differ between ranks."""
+        # A second piece costs about as much as the barriers that an eager configuration spares.
+        for eager in (c for c in self.configurations if c.eager):
+            if self._runs(eager, problem) * self.slots_per_run <= self._room(eager, problem.team, target):
+                return Choice(eager, "the data goes through its inbox in one piece")
+        team, sent = problem.team, problem.elements * self.slots_per_run * self.element.size
+        two_shot = reads_too_much_in_one_shot(sent, team)
+        chosen = min(self.configurations, key=lambda c: (c.eager, c.two_shot != two_shot))
+        return Choice(chosen, f"each of {team.ranks} ranks would read {shown(sent * team.ranks):,} bytes in one shot")
+
+    def problem_class(self, problem: CollectiveProblem) -> str:
+        return f"ranks={problem.team.ranks} per_gpu={problem.team.sharers} elements<={size_class(problem.elements)}"
+
+    def _runs(self, configuration: Exchange, problem: CollectiveProblem) -> int:
+        return -(-problem.elements // self.tilers(configuration)["run"].shape[0])
+
+    def _room(self, configuration: Exchange, team: TeamMemory, target: Target) -> int:
+        """The most blocks that a rank can give to data."""
+        return min(self._blocks_for_data(configuration, team, target), configuration.most_blocks(team))
+
+    def _plan(
+        self,
+        entry: Entry,
+        configuration: Exchange,
+        problem: CollectiveProblem,
+        target: Target,
+        arguments: Mapping[str, Any],
+    ) -> Plan:
+        runs = self._runs(configuration, problem)
+        blocks = configuration.roll_call_blocks + max(1, min(runs, self._room(configuration, problem.team, target)))
+        return Plan([self._launch(entry, configuration, problem, target, arguments, runs, blocks)])
+
+
+def _tag(problem: CollectiveProblem, configuration: Pattern, blocks: int) -> int:
     """What ranks compare, to find that they disagree. It is arithmetic on the sizes, so that a trace can follow it."""
     tag = zlib.crc32(f"{problem.action} {configuration} {len(problem.shape)}".encode())
     for size in (*problem.shape, blocks):

@@ -2,13 +2,28 @@
 
 from dataclasses import dataclass
 from functools import cache
-from typing import ClassVar
+from typing import ClassVar, Protocol
 
 from tensor_layouts import Layout
 
 from opforge.generator import TVTiler
 from opforge.generator.team import INBOX_BYTES, MOST_GROUPS, TeamMemory
 from opforge.generator.tensor import WIDEST_ACCESS
+
+
+class Pattern(Protocol):
+    """What the launch of any collective goes by."""
+
+    @property
+    def eager(self) -> bool: ...
+    @property
+    def two_shot(self) -> bool: ...
+    @property
+    def threads(self) -> int: ...
+    @property
+    def barriers(self) -> int: ...
+    @property
+    def roll_call_blocks(self) -> int: ...
 
 
 @dataclass(frozen=True)
@@ -50,9 +65,13 @@ class Eager:
         return f"{'two' if self.two_shot else 'one'}_shot_eager"
 
     def most_blocks(self, team: TeamMemory) -> int:
-        """A shelf has two sides, each with a letter for every thread and sender. Two-shot roots share one."""
-        shelves = INBOX_BYTES // (2 * team.ranks * self.threads * 2 * WIDEST_ACCESS)
-        return shelves * team.ranks if self.two_shot else shelves
+        """Two-shot roots share a shelf."""
+        return shelves(team) * (team.ranks if self.two_shot else 1)
+
+
+def shelves(team: TeamMemory) -> int:
+    """In an inbox. A shelf has two sides, each with a letter for every sender and every thread of an eager block."""
+    return INBOX_BYTES // (2 * team.ranks * Eager.threads * 2 * WIDEST_ACCESS)
 
 
 Exchange = WithBarriers | Eager
