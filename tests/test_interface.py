@@ -216,6 +216,18 @@ def test_a_taken_kind_is_refused():
         opforge.Manifest().register(Family("split_k", (), list))
 
 
+def test_a_users_family_keeps_a_kind_or_name_that_opforge_took_later():
+    manifest, name = opforge.Manifest(), "attention_merge_bf16_f32_bf16"
+    theirs = copy.copy(definition_of(manifest.get(F32)))
+    theirs.name = name
+    manifest.register(Family("attention_merge", (), lambda: [theirs]))
+    assert manifest.get(name).kind == "attention_merge" and definition_of(manifest.get(name)) is theirs
+    assert manifest.get("attention_merge_f16_f32_f16").kind == "opforge_attention_merge"
+    for kind, taken in (("attention_merge", "kind 'attention_merge'"), ("another", name)):
+        with pytest.raises(ValueError, match=f"{taken}.* is already taken"):
+            manifest.register(Family(kind, (), lambda: [theirs]))
+
+
 def test_importing_touches_nothing(python, tmp_path):
     code = "import opforge, sys; opforge.find(); assert not {'torch', 'cuda.core', 'cuda.bindings'} & set(sys.modules)"
     python("-c", code, OPFORGE_CACHE_DIR=str(tmp_path / "cache"))

@@ -2,10 +2,11 @@
 
 import re
 import threading
+from dataclasses import replace
 from weakref import WeakSet
 
 from opforge.errors import ArgumentError, ArgumentTypeError, unknown_name
-from opforge.families import BUILT_IN
+from opforge.families import BUILT_IN, YIELDING
 from opforge.generator import Family
 from opforge.manifest.operation import Operation, give_up_name
 from opforge.manifest.patterns import matches, split_patterns
@@ -28,9 +29,10 @@ class Manifest:
         if not isinstance(family, Family):
             raise ArgumentTypeError(f"family is {family!r}; pass an opforge.generator.Family")
         with self._lock:
-            if family.kind in self._families:
+            holder = self._families.get(family.kind)
+            if holder and not _yields(holder, family.kind):
                 raise ArgumentError(f"the kind {family.kind!r} is already taken")
-            taken = set(self._refresh())
+            taken = {name for name, held in self._refresh().items() if not _yields(self._families[held.kind], name)}
             for name in (family.kind, *(definition.name for definition in family.definitions())):
                 if not re.fullmatch(r"[a-z][a-z0-9_]*", name):
                     raise ArgumentError(f"{name!r} cannot be a name; use lower-case letters, digits and underscores")
@@ -38,8 +40,23 @@ class Manifest:
                 if definition.name in taken:
                     raise ArgumentError(f"the operation name {definition.name!r} is already taken")
                 taken.add(definition.name)
+            if holder:
+                self._rename(holder, f"opforge_{holder.kind}")
             self._families[family.kind] = family
-            self._refresh()
+            for definition in family.definitions():
+                self._drop(definition.name)
+                self._operations[definition.name] = Operation(family.kind, definition)
+
+    def _rename(self, family: Family, kind: str) -> None:
+        self._families[kind] = replace(family, kind=kind)
+        for operation in self._operations.values():
+            if operation.kind == family.kind:
+                operation.kind = kind
+
+    def _drop(self, name: str) -> None:
+        if name in self._operations:
+            give_up_name(self._operations.pop(name))
+            self._unlisted.discard(name)
 
     def get(self, name: str) -> Operation:
         if not isinstance(name, str):
@@ -82,13 +99,19 @@ class Manifest:
             return self._operations
 
     def _relist(self, word: str) -> None:
-        built_in_kinds = {family.kind for family in BUILT_IN}
         with self._lock:
             for name, operation in list(self._operations.items()):
-                if f"_{word}_" in name and operation.kind in built_in_kinds:
-                    give_up_name(self._operations.pop(name))
-                    self._unlisted.discard(name)
+                if f"_{word}_" in name and _is_built_in(self._families[operation.kind]):
+                    self._drop(name)
             self._refresh()
+
+
+def _is_built_in(family: Family) -> bool:
+    return any(family.definitions is ours.definitions for ours in BUILT_IN)
+
+
+def _yields(family: Family, name: str) -> bool:
+    return _is_built_in(family) and YIELDING.fullmatch(name) is not None
 
 
 _MANIFESTS: WeakSet[Manifest] = WeakSet()
