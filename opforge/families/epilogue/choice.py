@@ -19,6 +19,7 @@ _BYTES_FOR_A_CLUSTER, _BYTES_FOR_EACH_ROW = 36 << 10, 8 << 10
 _FEW_LOADS = 4
 # Larger blocks are too few to a multiprocessor for the loads of one to overlap the arithmetic of another.
 _MOST_LANES_IF_CROWDED, _MOST_UNALIGNED_LANES = 256, 512
+_MOST_SUMMED_GROUPS = 4
 
 
 def choose(formula: Formula, listed: Sequence[Tiling], problem: EpilogueProblem, target: Target) -> Choice:
@@ -40,6 +41,8 @@ def choose(formula: Formula, listed: Sequence[Tiling], problem: EpilogueProblem,
         return Choice(single[0], reason)
     if not problem.is_packed:  # Loaded by the element, one group already has many loads in flight.
         return Choice(next((tiling for tiling in single if tiling.lanes <= _MOST_UNALIGNED_LANES), single[-1]), reason)
+    if problem.partitions is not None:  # More groups than this are summed a batch at a time, each a trip to memory.
+        single = [tiling for tiling in single if tiling.groups <= _MOST_SUMMED_GROUPS] or single
     small = [tiling for tiling in single if tiling.groups > 1 and tiling.lanes <= _MOST_LANES_IF_CROWDED]
     return Choice(small[0] if small else single[-1], reason)
 
