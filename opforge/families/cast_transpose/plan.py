@@ -31,6 +31,8 @@ def entries(formula: Formula, tiling: Configuration) -> dict[str, Entry]:
         # Arithmetic gains from the fewer registers and more blocks that ptxas picks when it is left alone. It
         # then spills in the kernels with wide outputs.
         resident = None if name != "strided" and formula.output.size == 1 and (formula.backward or formula.block) else 1
+        if name == "ragged" and formula.dbias and formula.gated:  # These spill too.
+            resident = 1
         resident = _OVERLAPPING_BLOCKS if tiling.halo else resident
         listed[name] = Entry(name, "cast", parameters, tiling.threads, waits=True, resident_blocks=resident)
     if not formula.block:

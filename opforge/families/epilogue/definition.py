@@ -67,7 +67,8 @@ class Epilogue(Definition):
     @cache  # noqa: B019  Definitions last as long as the process.
     def entries(self, tiling: Tiling) -> Sequence[Entry]:
         problems = [self.problem(**call) for call in examples.typical_calls(self.formula, 2 * GROUP)]
-        if tiling.groups > 2:  # There the strided kernel with every operand spills a few registers.
+        # In these, the strided kernel with every operand spills a few registers.
+        if tiling.groups > 2 or (tiling.groups == 2 and tiling.lanes == 1024):
             problems = [problem for problem in problems if problem.is_packed]
         variants = [variant.variant_for(self.formula, tiling, problem, None) for problem in problems]
         return [variant.entry_for(self.formula, tiling, each) for each in variants]
