@@ -8,8 +8,9 @@ CUTLASS_OPERATIONS := $(subst $() ,$(comma),$(addprefix linear_combination_,$(CU
 .PHONY: profile test lint check
 
 profile: .venv-profile/installed
+	@mkdir -p build
 	.venv-profile/bin/opforge profile --kernels=$(CUTLASS_OPERATIONS) --providers=opforge,cutlass \
-		--m=16 --n=512 --partitions=8,64 $(ARGS)
+		--m=16 --n=512 --partitions=8,64 --report=build/profile.html $(ARGS)
 
 # The tests start hundreds of interpreters, and without bytecode files each would compile opforge anew.
 test: export PYTHONDONTWRITEBYTECODE =

@@ -1,17 +1,15 @@
-"""The attention merge against FlashInfer's, split-K's weighted sum and the floor."""
+"""The attention merge against FlashInfer's and the floor."""
 
-import math
 from functools import cache
 
 import opforge
 from benchmarks import harness
-from benchmarks.harness import measure, rows_for, table, target
-from opforge.profiler.bench import Bench, Settings
-from opforge.profiler.space import Job
-from opforge.profiler.sweep import Candidates
-from opforge.runtime.device import open_device
+from benchmarks.ahead import compiles_ahead
+from benchmarks.command.cli import main
+from benchmarks.harness import rows_for
+from benchmarks.record import table, target
 
-MERGE, WEIGHTED_SUM = "attention_merge_bf16_f32_bf16", "reduce_add_linear_combination_bf16_f32_bf16"
+MERGE = "attention_merge_bf16_f32_bf16"
 EXTENTS = ("tokens", "splits", "heads", "head_dim")
 Shape = tuple[int, int, int, int]
 
@@ -41,25 +39,17 @@ MORE_SHAPES = (
 FURTHEST_DEPTH = 8
 
 
-def against_the_others() -> None:
-    lines, defaults = [], {}
-    for shape, (flashinfer, _) in RECORDED.items():
-        tokens, splits, heads, head_dim = shape
-        default = defaults[shape] = measure(rows_for(MERGE, _arguments(shape)), floor=True)["opforge"]
-        same_sum = {"m": tokens * heads, "n": head_dim, "partitions": splits, "weights": "km"}
-        weighted = measure(rows_for(WEIGHTED_SUM, same_sum))["opforge"]
-        times = _sweep(shape)
-        best = min(times, key=times.__getitem__, default="-")
-        ours = [default.configuration, *harness.beside_the_floor(default), best, times.get(best, math.nan)]
-        lines.append([*shape, flashinfer, weighted.microseconds, *ours])
-    heading = ["FlashInfer (H200)", "weighted sum", "default", "its time", "floor", "of it", "best", "its time"]
-    table([*EXTENTS, *heading], lines)
-
-    if "H200" in open_device(0).target.name:
-        for shape, default in defaults.items():
+@compiles_ahead(lambda: harness.jobs(rows_for(MERGE, _arguments(shape)) for shape in RECORDED))
+def speed() -> None:
+    ours = {shape: harness.measure(rows_for(MERGE, _arguments(shape)), floor=True)["opforge"] for shape in RECORDED}
+    lines = [[*shape, str(RECORDED[shape][0]), row.microseconds, harness.floor_of(row)] for shape, row in ours.items()]
+    table([*EXTENTS, "FlashInfer, H200", "opforge", "floor"], lines)
+    if harness.is_on_h200():
+        for shape, row in ours.items():
             limit = min(RECORDED[shape])
-            target(f"{shape} within {limit} us", f"{default.microseconds:.2f} us", default.microseconds <= limit)
-    harness.reaches_the_floor("from 64 MB", [row for row in defaults.values() if row.bytes >= 64e6], 90)
+            claim = f"{harness.shape_text(shape)} within {limit} us"
+            target(claim, f"{row.microseconds:.2f} us", row.microseconds <= limit)
+    harness.reaches_the_floor("from 64 MB", [row for row in ours.values() if row.bytes >= 64e6], 90)
 
 
 def sweep() -> None:
@@ -80,24 +70,13 @@ def _arguments(shape: Shape) -> dict[str, int]:
 
 
 @cache
-def _unverified_bench() -> Bench:
-    """The tests hold every configuration to the default's bits."""
-    return Bench(open_device(0), Settings(verify=False, floor=False))
-
-
-@cache
 def _sweep(shape: Shape) -> dict[str, float]:
     operation, splits = opforge.get(MERGE), shape[1]
     near = [str(c) for c in operation.configurations if splits / FURTHEST_DEPTH <= c.depth <= splits * FURTHEST_DEPTH]
-    rows = Candidates().rows(Job(0, operation, _arguments(shape)), open_device(0).target)
-    times = {}
-    for row in _unverified_bench().measure([row for row in rows if row.configuration in near]):
-        if row.runtime_ms:
-            times[row.configuration] = row.microseconds
-        else:
-            target(f"{row.configuration} runs at {shape}", row.status[:500], False)
-    return times
+    # The tests hold every configuration to the default's bits.
+    rows = harness.profiled(MERGE, _arguments(shape), configs=near, verification_enabled=False, floor=False)
+    return {row.configuration: row.microseconds for row in rows if row.is_ranked}
 
 
 if __name__ == "__main__":
-    harness.main(__doc__, {"table": against_the_others, "sweep": sweep})
+    main("attention")

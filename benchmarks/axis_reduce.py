@@ -1,10 +1,16 @@
 """Axis reductions against torch, torch.compile, CuPy and the floor."""
 
+from collections.abc import Sequence
 from statistics import geometric_mean
+from typing import Any
 
 import opforge
-from benchmarks import harness
-from benchmarks.harness import measure, rows_for, table, target
+from benchmarks import harness, inductor
+from benchmarks.ahead import Job, compiles_ahead
+from benchmarks.command.cli import main
+from benchmarks.harness import rows_for
+from benchmarks.record import OPTIONS, note, print_table, table, target
+from benchmarks.sanitize import sanitize
 from benchmarks.shapes import REDUCE_SUITE, random_reductions
 from opforge.manifest.operation import definition_of
 from opforge.profiler.results import Row
@@ -14,38 +20,85 @@ SUM, MAX = "axis_reduce_sum_bf16_f32_bf16", "axis_reduce_max_bf16_f32_bf16"
 PEERS = ("torch", "torch_compile")
 EXTENTS = ("outer", "length", "inner")
 LARGE = 64e6
+ROWS_OF_FIVE = {"outer": 4194304, "length": 5, "inner": 1}
+SMALL_SHAPES = {
+    "rows": {"outer": 256, "length": 1024, "inner": 1},
+    "columns": {"outer": 1, "length": 256, "inner": 1024},
+}
+WIDE_SHAPES = [*REDUCE_SUITE[:-1], REDUCE_SUITE[-1] | {"outer": 1024}]
+"""The suite, for types that are wider than bf16."""
 
 
-def against_peers() -> None:
-    suite, others = (
-        [rows_for(SUM, shape, PEERS) for shape in shapes]
-        for shapes in (REDUCE_SUITE, random_reductions(20, harness.OPTIONS.seed))
-    )
-    harness.fill_torch_compile_cache(row for rows in suite + others for row in rows)
-    results = [measure(rows) for rows in suite]
-    for result, shape in zip(results, REDUCE_SUITE, strict=True):
-        result["max"] = measure(rows_for(MAX, shape))["opforge"]
-    _print(results, (*PEERS, "opforge", "max"))
-    for peer, least in zip(PEERS, (2, 1.1), strict=True):
-        mean = geometric_mean(r[peer].microseconds / r["opforge"].microseconds for r in results)
-        target(f"at least {least}x {peer}", f"{mean:.3f}x", mean >= least)
-    slowest = max(r["max"].microseconds / r["opforge"].microseconds for r in results)
+def _problems(name: str, shapes: Sequence[dict[str, int]], peers: Sequence[str] = ()) -> list[list[Row]]:
+    return [rows_for(name, shape, peers) for shape in shapes]
+
+
+def _suite_jobs() -> list[Job]:
+    return inductor.jobs(_problems(SUM, REDUCE_SUITE, PEERS)) + harness.jobs(_problems(MAX, REDUCE_SUITE))
+
+
+@compiles_ahead(_suite_jobs)
+def suite() -> None:
+    results = [inductor.measure(rows) for rows in _problems(SUM, REDUCE_SUITE, PEERS)]
+    for result, rows in zip(results, _problems(MAX, REDUCE_SUITE), strict=True):
+        result["max"] = harness.measure(rows)["opforge"]
+    lines = [_line(result, [*PEERS, "opforge", "max"]) for result in results]
+    table([*EXTENTS, "torch", "torch.compile", "opforge", "opforge max"], lines)
+
+    over_eager, over_compiled = (geometric_mean(harness.speedups(results, [peer])) for peer in PEERS)
+    note(f"The geometric mean is {over_eager:.2f}x torch and {over_compiled:.3f}x torch.compile.")
+    target("at least 2x torch", f"{over_eager:.3f}x", over_eager >= 2)
+    target("at least 1.1x torch.compile", f"{over_compiled:.3f}x", over_compiled >= 1.1)
+    short_rows = harness.speedups(results, ["torch_compile"])[REDUCE_SUITE.index(ROWS_OF_FIVE)]
+    target("rows of 5 at 1.05x torch.compile", f"{short_rows:.3f}x", short_rows >= 1.05)
+    slowest = max(result["max"].microseconds / result["opforge"].microseconds for result in results)
     target("max within 5% of sum", f"at most {slowest - 1:+.1%}", slowest <= 1.05)
     harness.never_behind("the suite", results, PEERS)
-    results = [measure(rows) for rows in others]
-    _print(results, (*PEERS, "opforge"))
-    harness.never_behind("random shapes", results, PEERS)
 
 
-def against_the_floor() -> None:
-    """CuPy is here, since it hands f32 and s64 to CUB, and not bf16."""
-    shapes = [*REDUCE_SUITE[:-1], REDUCE_SUITE[-1] | {"outer": 1024}]
-    for element, peers in (("f32", ["cupy"]), ("s64", [])):
-        name = f"axis_reduce_sum_{element}_{element}_{element}"
-        results = [measure(rows_for(name, shape, peers), floor=True) for shape in shapes]
-        _print(results, (*peers, "opforge"), floor=True)
-        large = [r["opforge"] for r in results if r["opforge"].bytes >= LARGE]
-        harness.reaches_the_floor(f"{element}, from 64 MB", large, 90)
+def _random_problems() -> list[list[Row]]:
+    return _problems(SUM, random_reductions(20, OPTIONS.seed), PEERS)
+
+
+@compiles_ahead(lambda: inductor.jobs(_random_problems()))
+def random() -> None:
+    results = [inductor.measure(rows) for rows in _random_problems()]
+    print_table([*EXTENTS, *PEERS, "opforge"], [_line(result, [*PEERS, "opforge"]) for result in results])
+    mean, worst = harness.never_behind("random shapes", results, PEERS)
+    note(f"On 20 random shapes, half of them ragged, it is {mean} the faster of the two, and {worst} at worst.")
+
+
+@compiles_ahead(lambda: harness.jobs(rows_for(SUM, shape) for shape in SMALL_SHAPES.values()))
+def small() -> None:
+    lines = []
+    for summed, shape in SMALL_SHAPES.items():
+        row = harness.measure(rows_for(SUM, shape), floor=True)["opforge"]
+        lines.append([summed, *harness.beside_the_floor(row)])
+        harness.reaches_the_floor(f"the {summed} of 256 x 1024", [row], 90)
+    table(["bf16 sums of 256 x 1024, over", "opforge", "floor", "share"], lines)
+
+
+def _wide_problems() -> tuple[list[list[Row]], list[list[Row]]]:
+    """CuPy is here, since it hands f32 to CUB, and not bf16."""
+    floats = _problems("axis_reduce_sum_f32_f32_f32", WIDE_SHAPES, ["cupy"])
+    return floats, _problems("axis_reduce_sum_s64_s64_s64", WIDE_SHAPES)
+
+
+@compiles_ahead(lambda: harness.jobs(rows for problems in _wide_problems() for rows in problems))
+def floor() -> None:
+    floats, integers = ([harness.measure(rows, floor=True) for rows in problems] for problems in _wide_problems())
+    lines = [[*_line(result, ["cupy", "opforge"]), harness.floor_of(result["opforge"])] for result in floats]
+    table([*EXTENTS, "CuPy", "opforge", "floor"], lines)
+    least = {}
+    for element, results in (("f32", floats), ("s64", integers)):
+        large = [result["opforge"] for result in results if result["opforge"].bytes >= LARGE]
+        least[element] = harness.reaches_the_floor(f"{element}, from 64 MB", large, 90)
+    note(f"From 64 MB, f32 reaches at least {least['f32']:.0f}% of the floor, and s64 at least {least['s64']:.0f}%.")
+
+
+def _line(result: dict[str, Row], columns: Sequence[str]) -> list[Any]:
+    shape = [result["opforge"].arguments[extent] for extent in EXTENTS]
+    return [*shape, *(result[column].microseconds for column in columns)]
 
 
 def scratch() -> None:
@@ -66,24 +119,8 @@ def scratch() -> None:
 
 
 def sanitizer() -> None:
-    from benchmarks.sanitize import sanitize
-
     sanitize([SUM, "axis_reduce_argmin_f64_f64_s64", "tests/test_device_header.py"])
 
 
-def _print(results: list[dict[str, Row]], columns: tuple[str, ...], floor: bool = False) -> None:
-    lines = [
-        [
-            *r["opforge"].arguments.values(),
-            *(r[c].microseconds for c in columns),
-            *[(r["opforge"].floor_ms or 0) * 1e3] * floor,
-        ]
-        for r in results
-    ]
-    table([*EXTENTS, *columns, *["floor"] * floor], lines)
-
-
 if __name__ == "__main__":
-    harness.main(
-        __doc__, {"peers": against_peers, "floor": against_the_floor, "scratch": scratch, "sanitizer": sanitizer}
-    )
+    main("axis_reduce")

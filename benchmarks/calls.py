@@ -15,7 +15,9 @@ import torch
 
 import opforge
 from benchmarks import harness
-from benchmarks.harness import host_microseconds, table, target
+from benchmarks.command.cli import main
+from benchmarks.harness import host_microseconds
+from benchmarks.record import OPTIONS, check, note, print_table, table, target
 
 SPLIT_K = "reduce_add_linear_combination_f32_f32_f32"
 MOST_TOKENS, WIDTH = 16384, 1024
@@ -28,7 +30,7 @@ def repeated() -> None:
     w, d = torch.randn(8, 16, 384, device="cuda"), torch.empty(16, 384, device="cuda")
     x = torch.randn(16, 384, device="cuda").bfloat16()
     lines = []
-    for state in ("one shape", "after others"):
+    for state in ("one shape", "several shapes"):
         ours, theirs, allocating, torch_allocating, bound = host_microseconds(
             lambda: op(w, out=d),
             lambda: torch.sum(w, 0, out=d),
@@ -42,7 +44,7 @@ def repeated() -> None:
         target(f"{state}: allocating, within 1.2x of torch.sum", f"{ratio:.2f}x", ratio <= 1.2)
         op(w[:, :5].contiguous(), out=d[:5])
         op(w[:, :5].contiguous())
-    table(["", "op(w, out=d)", "torch.sum(out=)", "op(w)", "torch.sum", "bound"], lines)
+    table(["it has seen", "into `out`", "torch.sum", "allocating", "torch.sum", "a bound launch"], lines)
 
     by_axis = opforge.get("axis_reduce_sum_f32_f32_f32")
     cast, blockwise = opforge.get("cast_transpose_bf16_e4m3"), opforge.find("vector_blockwise_bf16_e4m3")[0]
@@ -58,14 +60,15 @@ def repeated() -> None:
         ),
     }
     lines = [[name, *host_microseconds(*pair)] for name, pair in pairs.items()]
-    table(["with outputs given", "function", "by name"], lines)
+    print_table(["with outputs given", "function", "by name"], lines)
     worst = max(function / by_name for _, function, by_name in lines)
+    note(f"The plain functions take at most {worst:.2f}x the time of the operation called by name.")
     target("the plain functions are within 1.3x of the operation", f"at most {worst:.2f}x", worst <= 1.3)
 
 
 def new_sizes() -> None:
     """A repeat goes to a manifest of its own, which has never seen a second shape."""
-    rng = random.Random(harness.OPTIONS.seed)
+    rng = random.Random(OPTIONS.seed)
     pool = torch.randn(4 * MOST_TOKENS * WIDTH, device="cuda").bfloat16()
 
     def view(*shape: int) -> torch.Tensor:
@@ -94,7 +97,10 @@ def new_sizes() -> None:
             )
             lines.append([label, repeat, new, len(varied._dispatcher._plans_by_age)])
             target(f"{label}: a new m within 1.5x of a repeat", f"{new / repeat:.2f}x", new <= 1.5 * repeat)
-    table(["allocating", "repeat", "new m", "plans"], lines)
+    print_table(["allocating", "repeat", "new m", "plans"], lines)
+    ratios = [new / repeat for _, repeat, new, _ in lines]
+    spread = f"{min(ratios):.2f}x to {max(ratios):.2f}x"
+    note(f"A new m from 1 to {MOST_TOKENS:,} on every call takes {spread} a repeat's time.")
 
 
 def new_scalars() -> None:
@@ -150,7 +156,7 @@ class CompileCounter(logging.Handler):
 
 
 def long_run() -> None:
-    rng, compiles = random.Random(harness.OPTIONS.seed), CompileCounter()
+    rng, compiles = random.Random(OPTIONS.seed), CompileCounter()
     logging.getLogger("opforge").addHandler(compiles)
     logging.getLogger("opforge").setLevel(logging.INFO)
     pool = torch.randn(16 * 1200 * 1200, device="cuda")
@@ -182,7 +188,6 @@ def long_run() -> None:
             times[number] = (time.perf_counter() - start) * (compiles.count == compiled_before)
         levels.append(held())
     mean = sum(times[LONG_RUN // 2 :]) / (LONG_RUN // 2)
-    print(f"With all sizes varying, a call of the second half took {mean * 1e6:.0f} us on average.")
     target(
         "no call that compiles nothing takes 50 ms", f"the longest took {max(times) * 1e3:.1f} ms", max(times) < 0.05
     )
@@ -191,21 +196,18 @@ def long_run() -> None:
     )
     figure = f"the host grew {first:.1f} MiB in the first half and {host:.1f} in the second; the device {device:+.1f}"
     target(f"{LONG_RUN:,} calls leave memory bounded", figure, host < 8 and device <= 2)
+    note(
+        f"Of {LONG_RUN:,} calls in which all sizes vary, the longest that compiles nothing takes "
+        f"{max(times) * 1e3:.1f} ms. In their second half a call takes {mean * 1e6:.0f} us, the process grows by "
+        f"{host:.1f} MiB, and device memory by {device:.1f}."
+    )
 
 
 def same_plans() -> None:
     tests = ["tests/test_plans.py", "-k", "near_identical", f"--cases={DRAWN_PROBLEMS // 2}", "-n", "auto"]
     done = subprocess.run([sys.executable, "-m", "pytest", "-q", *tests], capture_output=True, text=True, check=False)
-    target(f"{DRAWN_PROBLEMS:,} plans equal those made afresh", done.stdout.splitlines()[-1], not done.returncode)
+    check(f"{DRAWN_PROBLEMS:,} plans equal those made afresh", done.stdout.splitlines()[-1], not done.returncode)
 
 
 if __name__ == "__main__":
-    parts = {
-        "long": long_run,
-        "repeated": repeated,
-        "sizes": new_sizes,
-        "scalars": new_scalars,
-        "compiled": compiled,
-        "plans": same_plans,
-    }
-    harness.main(__doc__, parts)
+    main("calls")

@@ -3,51 +3,90 @@
 import re
 import subprocess
 import sys
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
 
 import opforge
-from benchmarks import harness
-from benchmarks.harness import measure, rows_for, table, target
-from benchmarks.shapes import CAST_LARGE, CAST_RAGGED, CAST_SMALL
+from benchmarks import harness, inductor
+from benchmarks.ahead import compiles_ahead
+from benchmarks.command.cli import main
+from benchmarks.harness import rows_for, shape_text
+from benchmarks.record import table, target
+from benchmarks.sanitize import sanitize
+from opforge.profiler.results import Row
 
-# Each one's share of the floor on the large shapes.
+PLAIN, SQUARE, VECTOR, DBIAS = "plain", "square blocks", "vector blocks", "dbias + dgelu_tanh"
 OPERATIONS = {
-    "plain": ("cast_transpose_bf16_e4m3", 90),
-    "square": ("quantize_transpose_square_blockwise_bf16_e4m3", 85),
-    "vector": ("quantize_transpose_vector_blockwise_bf16_e4m3", 85),
-    "dbias + dgelu_tanh": ("cast_transpose_dbias_dgelu_tanh_bf16_e4m3", 75),
+    PLAIN: "cast_transpose_bf16_e4m3",
+    SQUARE: "quantize_transpose_square_blockwise_bf16_e4m3",
+    VECTOR: "quantize_transpose_vector_blockwise_bf16_e4m3",
+    DBIAS: "cast_transpose_dbias_dgelu_tanh_bf16_e4m3",
 }
-SHAPES = CAST_SMALL + CAST_LARGE + CAST_RAGGED
+
+Shape = tuple[int, int]
+LARGE = [(4096, 4096), (2048, 12288), (8192, 8192), (16384, 14336)]
+RAGGED = [(4099, 4096), (4099, 7001)]
+SHAPES = [(256, 256), (768, 1024), (2048, 2048), *LARGE, *RAGGED]
 
 
-def rows(peers: tuple[str, ...] = ("torch_compile",)) -> dict[str, list[list[harness.Row]]]:
-    return {label: [rows_for(name, shape, peers) for shape in SHAPES] for label, (name, _) in OPERATIONS.items()}
+class Goal(NamedTuple):
+    casts: Sequence[str]
+    shapes: Sequence[Shape]
+    percent_of_floor: int
+
+    def where(self) -> str:
+        first = shape_text(self.shapes[0])
+        return f"at {first}" if len(self.shapes) == 1 else f"from {first}"
 
 
+# Where a cast has two goals, the lower one shows a slip while the higher one is a known miss.
+GOALS = (
+    Goal([SQUARE, VECTOR], [(256, 256)], 80),
+    Goal([PLAIN, SQUARE, VECTOR, DBIAS], [(768, 1024)], 70),
+    Goal([SQUARE, VECTOR], [(768, 1024)], 80),
+    Goal([DBIAS], [(768, 1024)], 75),
+    Goal([PLAIN, SQUARE, VECTOR, DBIAS], [(2048, 2048)], 70),
+    Goal([PLAIN], LARGE, 90),
+    Goal([SQUARE, VECTOR], LARGE, 85),
+    Goal([PLAIN, VECTOR], LARGE, 95),
+    Goal([DBIAS], LARGE, 75),
+    Goal([DBIAS], LARGE, 90),
+    Goal([SQUARE, VECTOR], [(4099, 7001)], 70),
+)
+
+
+def _problems(peers: Sequence[str] = ()) -> dict[tuple[str, Shape], list[Row]]:
+    return {
+        (cast, (m, n)): rows_for(name, {"m": m, "n": n}, peers) for cast, name in OPERATIONS.items() for m, n in SHAPES
+    }
+
+
+@compiles_ahead(lambda: harness.jobs(_problems().values()))
 def speed() -> None:
-    harness.fill_torch_compile_cache(row for listed in rows().values() for each in listed for row in each)
-    results = {label: [measure(each, floor=True) for each in listed] for label, listed in rows().items()}
-    lines = [
-        [
-            label,
-            *r["opforge"].arguments.values(),
-            r["torch_compile"].microseconds,
-            *harness.beside_the_floor(r["opforge"]),
-        ]
-        for label, listed in results.items()
-        for r in listed
-    ]
-    table(["operation", "m", "n", "torch.compile", "opforge", "floor", "of floor"], lines)
-    for label, listed in results.items():
-        for size, shapes, least in (("large", CAST_LARGE, OPERATIONS[label][1]), ("small", CAST_SMALL, 70)):
-            ours = [r["opforge"] for r in listed if r["opforge"].arguments in shapes]
-            harness.reaches_the_floor(f"{label}, {size} shapes", ours, least)
-        ragged = min(r["torch_compile"].microseconds / r["opforge"].microseconds for r in listed[-len(CAST_RAGGED) :])
-        target(f"{label}, ragged shapes: no slower than torch.compile", f"least {ragged:.2f}x", ragged >= 1)
+    ours = {case: harness.measure(rows, floor=True)["opforge"] for case, rows in _problems().items()}
+    lines = [[shape_text(shape), *(harness.time_and_share(ours[c, shape]) for c in OPERATIONS)] for shape in SHAPES]
+    table(["m x n", *OPERATIONS], lines)
+    for goal in GOALS:
+        for cast in goal.casts:
+            rows = [ours[cast, shape] for shape in goal.shapes]
+            harness.reaches_the_floor(f"{cast} {goal.where()}", rows, goal.percent_of_floor)
+
+
+@compiles_ahead(lambda: inductor.jobs(_problems(["torch_compile"]).values()))
+def torch_compile() -> None:
+    results = {case: inductor.measure(rows) for case, rows in _problems(["torch_compile"]).items()}
+    theirs = {case: f"{result['torch_compile'].microseconds:.1f}" for case, result in results.items()}
+    table(["m x n", *OPERATIONS], [[shape_text(shape), *(theirs[c, shape] for c in OPERATIONS)] for shape in SHAPES])
+    for cast in OPERATIONS:
+        least = min(harness.speedups([results[cast, shape] for shape in RAGGED], ["torch_compile"]))
+        target(f"{cast}, ragged shapes: no slower than torch.compile", f"least {least:.2f}x", least >= 1)
 
 
 def bank_conflicts() -> None:
     """By Nsight Compute's own counters, on the aligned kernels."""
-    kernels = ",".join(name for name, _ in OPERATIONS.values())
+    kernels = ",".join(OPERATIONS.values())
     sweep = f"profile --kernels={kernels} --m=4096 --n=4096 --configs=default --mode=trace --verbose=false"
     metric = "derived__memory_l1_wavefronts_shared_excessive"
     command = f"ncu --clock-control=none --section=SourceCounters --page=raw {sys.executable} -m opforge {sweep}"
@@ -57,8 +96,6 @@ def bank_conflicts() -> None:
 
 
 def memory() -> None:
-    import torch
-
     x, amax = torch.randn(4096, 4096, device="cuda").bfloat16(), torch.zeros(1, device="cuda")
     for label, call, allowed in (
         ("the plain cast", lambda: opforge.cast_transpose(x), 0),
@@ -70,10 +107,8 @@ def memory() -> None:
 
 
 def sanitizer() -> None:
-    from benchmarks.sanitize import sanitize
-
-    sanitize([*(name for name, _ in OPERATIONS.values()), "cast_transpose_dbias_dgated_silu_f32_f16"])
+    sanitize([*OPERATIONS.values(), "cast_transpose_dbias_dgated_silu_f32_f16"])
 
 
 if __name__ == "__main__":
-    harness.main(__doc__, {"speed": speed, "banks": bank_conflicts, "memory": memory, "sanitizer": sanitizer})
+    main("cast_transpose")

@@ -1,34 +1,19 @@
 """A Llama decode step, from examples/decode_step.py, against torch.compile under a CUDA graph."""
 
-import argparse
-import multiprocessing
-import os
-import sys
-import time
-import traceback
-from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager
+from collections.abc import Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple
-
-# Compiling is shared out among processes here, so Inductor needs no workers of its own. And left to itself, it moves
-# Triton's cache once it has run, where the processes that only ran Triton would not have filled it.
-os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
-os.environ.setdefault("TRITON_CACHE_DIR", str(Path.home() / ".triton" / "cache"))
-sys.path.insert(0, str(Path(__file__).parent.parent / "examples"))
 
 import decode_step
 import llama
 import torch
-from decode_step import COMPILE_SETTINGS, CUBLAS, Gemm, Gemms, describe, opforge_step
-from decode_timing import Replay, print_profile
-from timing import DEVICE, ON_GPU
+from decode_step import Gemms, Step, describe, opforge_step
+from machine import DEVICE
 
-from benchmarks import harness
-from benchmarks.harness import table, target
-from opforge.manifest.loader import core_count
+from benchmarks import harness, inductor
+from benchmarks.ahead import Job, compiles_ahead
+from benchmarks.command.cli import main
+from benchmarks.record import attempt, check, table, target
 
 
 class Case(NamedTuple):
@@ -39,10 +24,8 @@ class Case(NamedTuple):
     def __str__(self) -> str:
         return f"{self.model}-{self.batch}"
 
-    def settings(self, asked: Sequence[str] | None) -> Sequence[str]:
+    def settings(self) -> Sequence[str]:
         """Coordinate descent starts from the default's kernels. Only at batch 1, where it drops cuBLAS, can it lose."""
-        if asked:
-            return asked
         return ("descent+pdl", "descent", "pdl", "default") if self.batch == 1 else ("descent+pdl", "descent")
 
 
@@ -55,152 +38,86 @@ CASES = (
     Case("1b", 16, 1.15),
 )
 OURS = "opforge"
-OURS_ON_CUBLAS = "opforge, cuBLAS alone"
+OURS_ON_CUBLAS = "opforge on cuBLAS"
 EAGER = "eager torch"
 STREAMED_BYTES = 512 << 20
-
-
-@contextmanager
-def attempt(what: str) -> Iterator[None]:
-    """A failure is a missed target, and the rest goes on."""
-    try:
-        yield
-    except Exception as error:
-        traceback.print_exc(limit=-4)
-        target(f"{what} runs", repr(error)[:200], False)
 
 
 def fill_caches(case: Case, setting: str | None) -> None:
     """Runs one setting of torch.compile, or with None every GEMM and epilogue that the tuner may pick."""
     model = llama.Model(llama.SHAPES[case.model]._replace(layers=2), case.batch, DEVICE)
     if setting:
-        decode_step.compiled_step(model, setting)()
+        with inductor.fresh_tuning():
+            decode_step.compiled_step(model, setting)()
     else:
         opforge_step(model, Gemms())
         for name, choices in decode_step.triton_choices(model).items():
             for gemm in choices:
                 opforge_step(model, Gemms(**{name: gemm}))
-    del model
     torch.cuda.synchronize()
-    torch.cuda.empty_cache()
 
 
-def prepare(cases: Sequence[Case], settings: Sequence[str] | None, processes: int) -> None:
-    """Inductor's tuning is dropped, to be done again with the GPU to itself."""
-    jobs = [(case, None) for case in cases]
-    jobs += [(case, setting) for case in cases for setting in case.settings(settings)]
+def _jobs() -> list[Job]:
+    jobs = [(case, setting) for case in CASES for setting in (None, *case.settings())]
     jobs.sort(key=lambda job: job[1] in ("default", "pdl"))  # The quick ones go last.
-    with ProcessPoolExecutor(processes, multiprocessing.get_context("spawn"), harness.forget_tuning) as pool:
-        futures = [pool.submit(fill_caches, *job) for job in jobs]
-        for (case, setting), future in zip(jobs, futures, strict=True):
-            with attempt(f"{case}: compiling {setting or OURS}"):
-                future.result()
+    return [partial(fill_caches, *job) for job in jobs]
 
 
-def print_trials(gemms: Gemms, trials: Mapping[str, Mapping[Gemm, float]], every: bool) -> None:
-    for name, chosen in gemms._asdict().items():
-        times = trials[name]
-        against = f"; cuBLAS adds {times[CUBLAS] - times[chosen]:.1f} us to the step" if times else ""
-        print(f"  {name}: {describe(chosen)}{against}")
-        if every:
-            for gemm, microseconds in times.items():
-                print(f"    {microseconds - times[chosen]:+7.1f}  {describe(gemm)}")
+def checked_times(case: Case, model: llama.Model, steps: dict[str, Step]) -> dict[str, float]:
+    results = decode_step.compare(model, steps)
+    for name, result in results.items():
+        print(f"  {result.microseconds:7.1f} us, error {result.error:.4f}: {name}")
+    wrong = [name for name, result in results.items() if not result.is_right]
+    check(f"{case}: the logits are the plain model's", f"wrong from {wrong or 'none'}", not wrong)
+    return {name: result.microseconds for name, result in results.items()}
 
 
-def measure(case: Case, options: argparse.Namespace, profiled: dict[str, Replay]) -> list[Any]:
+def retuned(case: Case, model: llama.Model, setting: str) -> float:
+    with inductor.fresh_tuning():
+        step = decode_step.compiled_step(model, setting)
+        step()  # Compiles.
+        return checked_times(case, model, {setting: step})[setting]
+
+
+def measure(case: Case) -> list[Any]:
     """The case's line of the table."""
     model = llama.Model(llama.SHAPES[case.model], case.batch, DEVICE)
-    gemms, trials = decode_step.tune(model)
-    print_trials(gemms, trials, options.trials)
-    replays = {
-        OURS: Replay(partial(opforge_step, model, gemms)),
-        OURS_ON_CUBLAS: Replay(partial(opforge_step, model, Gemms())),
-        EAGER: Replay(partial(decode_step.eager_step, model)),
+    gemms, _ = decode_step.tune(model)
+    for name, gemm in gemms._asdict().items():
+        print(f"  {name}: {describe(gemm)}")
+    steps: dict[str, Step] = {
+        OURS: partial(opforge_step, model, gemms),
+        OURS_ON_CUBLAS: partial(opforge_step, model, Gemms()),
+        EAGER: partial(decode_step.eager_step, model),
     }
-    settings = case.settings(options.compile)
-    for setting in settings:
-        with attempt(f"{case}: torch.compile, {setting},"):
-            replays[setting] = Replay(decode_step.compiled_step(model, setting))
+    with inductor.fresh_tuning():
+        for setting in case.settings():
+            steps[setting] = decode_step.compiled_step(model, setting)
+            steps[setting]()  # Compiles.
+        times = checked_times(case, model, steps)
 
-    results = decode_step.compare(model, replays)
-    for name, result in results.items():
-        label = f"torch.compile, {name}" if name in settings else name
-        print(f"  {result.microseconds:7.1f} us, error {result.error:.4f}: {label}")
-    wrong = [name for name, result in results.items() if not result.is_right]
-    target(f"{case}: the logits are the plain model's", f"wrong from {wrong or 'none'}", not wrong)
-
-    times = {name: result.microseconds for name, result in results.items()}
-    best = min((name for name in results if name in settings and name not in wrong), key=times.__getitem__)
-    speedup = times[best] / times[OURS]
+    best = min(case.settings(), key=times.__getitem__)
+    theirs = times[best]
+    if case.batch == 1:  # Only here are the GEMMs Inductor's own, and so at its tuner's mercy.
+        theirs = min(theirs, *(retuned(case, model, best) for _ in range(inductor.MOST_TUNINGS - 1)))
+    speedup = theirs / times[OURS]
     target(f"{case}: {case.speedup:.2f}x torch.compile", f"{speedup:.3f}x", speedup >= case.speedup)
-    if options.profile:
-        profiled |= {f"{case}, {name}": replays[name] for name in (OURS, best)}
 
-    per_byte = harness.floor_microseconds(STREAMED_BYTES, 4096) / STREAMED_BYTES
-    floors = [per_byte * model.weight_bytes, per_byte * (model.weight_bytes + model.cache_bytes)]
-    return [
-        case.model,
-        case.batch,
-        times[EAGER],
-        times[best],
-        best,
-        times[OURS_ON_CUBLAS],
-        times[OURS],
-        speedup,
-        *floors,
-    ]
+    streaming = harness.floor_microseconds(STREAMED_BYTES, 4096) / STREAMED_BYTES * model.weight_bytes
+    figures = [f"{time:.0f}" for time in (times[EAGER], theirs, times[OURS_ON_CUBLAS], times[OURS])]
+    return [case.model.upper(), case.batch, *figures, speedup, case.speedup, f"{streaming:.0f}"]
 
 
-def parse_options() -> argparse.Namespace:
-    names = [str(case) for case in CASES]
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", default=",".join(names), help="the cases to run; all are %(default)s")
-    parser.add_argument(
-        "--compile",
-        nargs="+",
-        choices=COMPILE_SETTINGS,
-        help="the settings of torch.compile to take the best of; by default not max-autotune, which takes minutes",
-    )
-    stages = parser.add_mutually_exclusive_group()
-    stages.add_argument("--prepare", action="store_true", help="only fill the compilers' caches, and time nothing")
-    stages.add_argument("--prepared", action="store_true", help="the caches are full: go straight to timing")
-    parser.add_argument("--processes", type=int, default=core_count(), help="how many compile at once")
-    parser.add_argument("--trials", action="store_true", help="print the step's time with every GEMM that was tried")
-    parser.add_argument("--profile", action="store_true", help="print the kernels of one layer")
-    options = parser.parse_args()
-    if unknown := set(options.only.split(",")) - set(names):
-        parser.error(f"there is no case {unknown.pop()!r}")
-    if not ON_GPU:
-        parser.error("this needs a GPU with bf16")
-    return options
-
-
-def main() -> None:
-    options = parse_options()
-    cases = [case for case in CASES if str(case) in options.only.split(",")]
-    start = time.perf_counter()
-    if not options.prepared:
-        prepare(cases, options.compile, options.processes)
-        print(f"The caches are full after {time.perf_counter() - start:.0f} s.", flush=True)
-    if options.prepare:
-        harness.finish()
-
+@compiles_ahead(_jobs)
+def speed() -> None:
     lines = []
-    profiled: dict[str, Replay] = {}
-    for case in cases:
-        print(f"\n{case}, from {time.perf_counter() - start:.0f} s", flush=True)
+    for case in CASES:
+        print(f"\n{case}", flush=True)
         with attempt(str(case)):
-            lines.append(measure(case, options, profiled))
-    steps = [EAGER, "torch.compile", "its best setting", OURS_ON_CUBLAS, OURS]
-    table(["model", "batch", *steps, "speed-up", "streaming the weights", "and the KV cache"], lines)
-
-    # Last, since the profiler slows what is launched after it.
-    for name, replay in profiled.items():
-        print(name)
-        with attempt(f"the profile of {name}"):
-            print_profile(replay)
-    harness.finish()
+            lines.append(measure(case))
+    times = [EAGER, "torch.compile", OURS_ON_CUBLAS, OURS]
+    table(["model", "batch", *times, "speed-up", "target", "streaming the weights"], lines)
 
 
 if __name__ == "__main__":
-    main()
+    main("decode")

@@ -3,8 +3,9 @@
 import subprocess
 import sys
 
-from benchmarks import harness
-from benchmarks.harness import target
+from benchmarks.command.cli import main
+from benchmarks.record import check
+from benchmarks.sanitize import sanitize
 
 CASES = 20_000
 
@@ -24,14 +25,12 @@ def random_calls() -> None:
     ]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     summary = done.stdout.splitlines()[-1]
-    target(f"{CASES:,} random calls equal the reference", summary, not done.returncode and "skip" not in summary)
+    check(f"{CASES:,} random calls equal the reference", summary, not done.returncode and "skip" not in summary)
 
 
 def sanitizer() -> None:
-    from benchmarks.sanitize import sanitize
-
     sanitize(["tests/test_any_call.py"])
 
 
 if __name__ == "__main__":
-    harness.main(__doc__, {"random": random_calls, "sanitizer": sanitizer})
+    main("endurance")

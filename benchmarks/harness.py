@@ -1,121 +1,146 @@
-"""What the benchmarks share: measuring through the profiler, and keeping score."""
+"""Measuring through the profiler, and the targets that several modules share."""
 
-import argparse
 import math
-import multiprocessing
-import os
-import sys
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import cache
-from pathlib import Path
+from functools import partial
 from statistics import geometric_mean
 from typing import Any
 
 import opforge
-from opforge.manifest.call import device_for_host_arrays
-from opforge.manifest.loader import core_count
-from opforge.profiler.bench import Bench, Settings, call_of
-from opforge.profiler.results import BAD, HEADER, Row
-from opforge.profiler.runners import library_runner
-from opforge.profiler.space import Job
-from opforge.profiler.sweep import Candidates
-from opforge.profiler.workspace import Workspace
+from benchmarks import record
+from benchmarks.ahead import Job
+from benchmarks.record import check, target
+from opforge.generator.team import TeamMemory
+from opforge.profiler.bench import call_of
+from opforge.profiler.floor import Floors
+from opforge.profiler.results import BAD, Row
+from opforge.profiler.timing import Schedule, timer_for
 from opforge.runtime.device import open_device
 
-OPTIONS = argparse.Namespace(seed=1, json=None)
-_missed: list[str] = []
-
-
-def target(claim: str, figure: str, met: bool) -> None:
-    print(f"{'met   ' if met else 'MISSED'}  {claim}: {figure}", flush=True)
-    _missed.extend([] if met else [claim])
-
-
-def finish() -> None:
-    print(f"\nOn {device_for_host_arrays().target.name}: {len(_missed)} targets missed.")
-    sys.exit(1 if _missed else 0)
-
-
-def main(description: str | None, parts: Mapping[str, Callable[[], None]]) -> None:
-    parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("--only", default=",".join(parts), help="the parts to run; all are %(default)s")
-    parser.add_argument("--seed", type=int, default=OPTIONS.seed, help="for random shapes")
-    parser.add_argument("--json", type=Path, help="a file to keep every measured row in, for `opforge report`")
-    parser.parse_args(namespace=OPTIONS)
-    if unknown := set(OPTIONS.only.split(",")) - parts.keys():
-        parser.error(f"there is no part {unknown.pop()!r}")
-    if OPTIONS.json:
-        OPTIONS.json.write_text(HEADER)
-    for name in OPTIONS.only.split(","):
-        parts[name]()
-    finish()
-
-
-def table(heading: Sequence[str], lines: Iterable[Sequence[Any]]) -> None:
-    print()
-    for line in (heading, ["--:"] * len(heading), *lines):
-        cells = (("-" if cell != cell else f"{cell:.2f}") if isinstance(cell, float) else str(cell) for cell in line)
-        print(f"| {' | '.join(cells)} |")
-    print(flush=True)
-
-
-@cache
-def bench(floor: bool, verify: bool = True) -> Bench:
-    return Bench(open_device(0), Settings(floor=floor, verify=verify))
+# NumPy takes seconds over each array that is this large, so only the long form verifies such problems.
+SLOW_TO_VERIFY_ELEMENTS = 1 << 25
 
 
 def rows_for(name: str, arguments: dict[str, Any], peers: Sequence[str] = (), pdl: Sequence[bool] = ()) -> list[Row]:
-    """The default configuration and the peers; arguments that are left out take their flags' defaults."""
-    from opforge.manifest.registry import families
-    from opforge.profiler.space import parse_values
+    """The default configuration and the peers, not yet measured. Arguments that are left out take their defaults."""
+    flags = {"configs": "default", "providers": ("opforge", *peers), "pdl": pdl or None}
+    return [Row(**row) for row in opforge.profile(name, **arguments, **flags, mode="dry_run")]
 
-    operation = opforge.get(name)
-    defaults = {flag.name: parse_values(flag, flag.default)[0] for flag in families()[operation.kind].flags}
-    candidates = Candidates(("opforge", *peers), ["default"], pdl=pdl)
-    return candidates.rows(Job(0, operation, defaults | arguments), open_device(0).target)
+
+def profiled(name: str, arguments: Mapping[str, Any], **flags: Any) -> list[Row]:
+    """In this process, since a worker for each problem would take longer to start than to measure it."""
+    rows = [Row(**row) for row in opforge.profile(name, **arguments, **flags, in_process=True)]
+    for row in rows:
+        if row.disposition in (*BAD, "invalid_problem"):
+            check(f"{row.label} is right at {row.problem_text}", row.status[:500], False)
+    record.keep(rows)
+    return rows
+
+
+def microseconds(
+    candidates: Mapping[str, Callable[..., Any]],
+    inputs: Callable[..., Any],
+    problem: Mapping[str, Any] | None = None,
+    **settings: Any,
+) -> dict[str, float]:
+    """By `opforge.benchmark`. One that is wrong or fails is a failed check, and takes NaN."""
+    rows = [Row(**row) for row in opforge.benchmark(candidates, inputs, [problem or {}], floor=False, **settings)]
+    for row in rows:
+        if not row.is_ranked or (row.status != "success" and settings.get("use_cuda_graphs", True)):
+            check(f"{row.provider} is right and timed at {row.problem_text}", row.status[:500], False)
+    return {row.provider: row.microseconds for row in rows}
 
 
 def measure(rows: Sequence[Row], floor: bool = False, verify: bool = True) -> dict[str, Row]:
-    """By provider; opforge with pdl off is "no_pdl"."""
-    measured = {}
-    for row in bench(floor, verify).measure(rows):
-        if row.disposition in (*BAD, "invalid_problem"):
-            target(f"{row.label} is right at {row.problem_text}", row.status[:500], False)
-        measured["no_pdl" if row.provider == "opforge" and not row.pdl else row.provider] = row
-    if OPTIONS.json:
-        with OPTIONS.json.open("a") as file:
-            file.writelines(row.line() for row in measured.values())
-    return measured
+    """By provider; opforge with pdl off is "no_pdl". The long form verifies, whatever `verify` and the size are."""
+    verify = record.OPTIONS.verifies_all or (verify and _is_quick_to_verify(rows[0]))
+    measured = _profiled_as_listed(rows, floor=floor, verification_enabled=verify)
+    for row in measured:
+        if row.is_ours and row.disposition == "not_supported":  # Else its NaN could pass for a known miss.
+            check(f"{row.label} runs at {row.problem_text}", row.status[:500], False)
+    return {"no_pdl" if row.is_ours and not row.pdl else row.provider: row for row in measured}
 
 
-def never_behind(what: str, results: list[dict[str, Row]], peers: Sequence[str]) -> None:
-    ratios = {
-        r["opforge"].problem_text: min(r[p].microseconds for p in peers if p in r and r[p].is_ranked)
-        / r["opforge"].microseconds
-        for r in results
-    }
-    worst = min(ratios, key=ratios.__getitem__)
-    figure = f"least {ratios[worst]:.3f}x at {worst}; geometric mean {geometric_mean(ratios.values()):.2f}x"
-    target(f"{what}: never under 0.95x the fastest peer", figure, ratios[worst] >= 0.95)
+def jobs(problems: Iterable[Sequence[Row]]) -> list[Job]:
+    """Each launches one problem's rows once, which compiles just what `measure` will run."""
+    return [
+        partial(_profiled_as_listed, rows, profiling_enabled=False, verification_enabled=False) for rows in problems
+    ]
+
+
+def _profiled_as_listed(rows: Sequence[Row], **flags: Any) -> list[Row]:
+    return profiled(
+        rows[0].operation,
+        rows[0].arguments,
+        configs=[row.configuration for row in rows if row.is_ours] or None,
+        providers=[row.provider for row in rows],
+        pdl=[row.pdl for row in rows if row.is_ours] or None,
+        **flags,
+    )
+
+
+def _is_quick_to_verify(row: Row) -> bool:
+    definition, call = call_of(row)
+    arrays = [tensor for tensor in definition.problem(**call).tensors.values() if not isinstance(tensor, TeamMemory)]
+    return all(array.size < SLOW_TO_VERIFY_ELEMENTS for array in arrays)
+
+
+def speedups(results: Iterable[dict[str, Row]], peers: Sequence[str], ours: str = "opforge") -> list[float]:
+    """On each problem, over the fastest of these peers that can run it."""
+    ratios = []
+    for result in results:
+        times = [result[peer].microseconds for peer in peers if result[peer].is_ranked]
+        ratios.append(min(times) / result[ours].microseconds)
+    return ratios
+
+
+def never_behind(what: str, results: Sequence[dict[str, Row]], peers: Sequence[str]) -> tuple[str, str]:
+    """Gives the speed-up over the fastest peer, in the geometric mean and at worst."""
+    ratios = speedups(results, peers)
+    least = min(ratios)
+    where = results[ratios.index(least)]["opforge"].problem_text
+    target(f"{what}: never under 0.95x the fastest peer", f"least {least:.3f}x at {where}", least >= 0.95)
+    return f"{geometric_mean(ratios):.2f}x", f"{least:.2f}x"
+
+
+def is_on_h200() -> bool:
+    """The card that other libraries' recorded times are from."""
+    return "H200" in open_device(0).target.name
 
 
 def floor_microseconds(read: int, written: int) -> float:
-    return 1e3 * (bench(True)._floor(read, written, "cold", pdl=True) or math.nan)
+    floors = Floors(timer_for(open_device(0), Schedule()))
+    return 1e3 * (floors.milliseconds(read, written, cold=True, pdl=True) or math.nan)
 
 
 def free_device_bytes() -> int:
     return open_device(0).free_bytes()
 
 
+def floor_of(row: Row) -> float:
+    return (row.floor_ms or math.nan) * 1e3
+
+
 def beside_the_floor(row: Row) -> list[Any]:
-    return [row.microseconds, (row.floor_ms or math.nan) * 1e3, f"{row.percent_of_floor or 0:.0f}%"]
+    return [row.microseconds, floor_of(row), f"{row.percent_of_floor or 0:.0f}%"]
 
 
-def reaches_the_floor(what: str, rows: Iterable[Row], percent: int) -> None:
-    least = min(rows, key=lambda row: row.percent_of_floor or 0)
-    share = least.percent_of_floor or 0
-    target(f"{what}: {percent}% of the floor", f"least {share:.1f}% at {least.problem_text}", share >= percent)
+def time_and_share(row: Row) -> str:
+    return f"{row.microseconds:.2f} ({row.percent_of_floor or 0:.0f}%)"
+
+
+def shape_text(shape: Iterable[int]) -> str:
+    return " x ".join(map(str, shape))
+
+
+def reaches_the_floor(what: str, rows: Iterable[Row], percent: int) -> float:
+    """Gives the least share."""
+    shares = [row.percent_of_floor or 0 for row in rows]
+    least = min(shares)
+    figure = f"{least:.1f}%" if len(shares) == 1 else f"{least:.1f}% to {max(shares):.1f}%"
+    target(f"{what}: {percent}% of the floor", figure, least >= percent)
+    return least
 
 
 def host_microseconds(*calls: Callable[[], Any]) -> list[float]:
@@ -141,31 +166,3 @@ def extra_device_bytes(call: Callable[[], Any]) -> int:
     extra = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
     del returned
     return extra + free - open_device(0).free_bytes()
-
-
-def fill_torch_compile_cache(rows: Iterable[Row]) -> None:
-    """Compiles Triton kernels in parallel. Their tuning is dropped, to be done again with the GPU to itself."""
-    wanted = [row for row in rows if row.provider == "torch_compile"]
-    if not wanted:
-        return
-    with multiprocessing.get_context("spawn").Pool(max(1, min(core_count() - 2, len(wanted))), forget_tuning) as pool:
-        pool.map(_compile, wanted, chunksize=1)
-
-
-def forget_tuning() -> None:
-    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
-    from torch._inductor.runtime.autotune_cache import AutotuneCache
-
-    def save(*arguments: Any, **keywords: Any) -> None:
-        """Under this name, since compiled graphs pickle a reference to it."""
-
-    AutotuneCache.save = save
-
-
-def _compile(row: Row) -> None:
-    import torch
-
-    definition, call = call_of(row)
-    workspace = Workspace(open_device(0), definition, call)
-    library_runner(workspace, row.provider, definition.peer(row.provider))([0], torch.cuda.Stream().cuda_stream)
-    torch.cuda.synchronize()

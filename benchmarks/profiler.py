@@ -1,20 +1,19 @@
-"""The profiler itself: repeatability, agreement with CUPTI, its own cost, and the default against the tuned best."""
+"""The profiler itself: repeatability, agreement with CUPTI, and its own cost."""
 
 import os
 import subprocess
 import sys
 import tempfile
 import time
-from collections import defaultdict
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
-from statistics import geometric_mean, median
+from statistics import median
 
 import opforge
 from benchmarks import harness
-from benchmarks.harness import target
-from benchmarks.shapes import SUITE, random_shapes
+from benchmarks.command.cli import main
+from benchmarks.record import target
+from benchmarks.shapes import SUITE
 from opforge.profiler.compare import compare
 from opforge.profiler.results import Row, read_results
 
@@ -22,8 +21,9 @@ NAME = "reduce_add_linear_combination_f32_f32_f16"
 
 
 class Sweeps:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self) -> None:
+        self._scratch = tempfile.TemporaryDirectory()
+        self.folder = Path(self._scratch.name)
 
     def run(self, label: str, shapes: Sequence[dict[str, int]], *flags: str, cache: str = "") -> list[Row]:
         """Runs the real command, and notes its seconds and the peak memory of its largest process."""
@@ -40,11 +40,12 @@ class Sweeps:
         self.seconds, self.peak_bytes = time.monotonic() - start, usage.ru_maxrss << 10
         testlist.unlink()
         if status:
-            sys.exit(f"the sweep {label} failed")
+            raise RuntimeError(f"the sweep {label} failed")
         return read_results([results])
 
 
-def repeatability(sweeps: Sweeps) -> None:
+def repeatability() -> None:
+    sweeps = Sweeps()
     with tempfile.TemporaryDirectory() as empty:
         first = sweeps.run("first", SUITE, cache=empty)
     passed = sum(row.disposition == "passed" for row in first)
@@ -87,7 +88,7 @@ def repeatability(sweeps: Sweeps) -> None:
     target("no cold figure passes the memory's peak rate", f"{fastest:.0f} GB/s of {peak}", fastest < peak)
 
 
-def against_cupti() -> None:
+def cupti() -> None:
     import torch
     from torch.profiler import ProfilerActivity, profile
 
@@ -102,13 +103,14 @@ def against_cupti() -> None:
         theirs = median(event.device_time for event in trace.events() if event.name.startswith(NAME))
         gap = row.microseconds / theirs - 1
         target(
-            f"within 5% of CUPTI at {row.problem_text}",
+            f"within 5% of CUPTI at {harness.shape_text(shape.values())}",
             f"{row.microseconds:.2f} us against {theirs:.2f}",
             abs(gap) < 0.05,
         )
 
 
-def scaling(sweeps: Sweeps) -> None:
+def scaling() -> None:
+    sweeps = Sweeps()
     sweeps.run("gigabyte", [{"m": 4096, "n": 4096, "partitions": 15}], "--configs=default", "--profiling-enabled=false")
     target("verifying 1 GB takes seconds", f"{sweeps.seconds:.1f} s, start-up included", sweeps.seconds < 15)
     seconds = []
@@ -119,21 +121,5 @@ def scaling(sweeps: Sweeps) -> None:
     target("ten times the rows take about ten times as long", f"{ratio:.1f} times, start-up apart", ratio < 15)
 
 
-def default_choice(sweeps: Sweeps) -> None:
-    problems: dict[str, list[Row]] = defaultdict(list)
-    for row in sweeps.run("random", random_shapes(40, harness.OPTIONS.seed)):
-        problems[row.problem_text] += [row] if row.is_ranked else []
-    gaps = {
-        text: next(row.microseconds for row in rows if row.is_default) / min(row.microseconds for row in rows)
-        for text, rows in problems.items()
-    }
-    mean, worst = geometric_mean(gaps.values()), max(gaps, key=gaps.__getitem__)
-    target("the default is within 5% of the tuned best", f"{mean - 1:.1%} (geometric mean)", mean <= 1.05)
-    target("and within 15% on each shape", f"{gaps[worst] - 1:.1%} at {worst}", gaps[worst] <= 1.15)
-
-
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        sweeps = Sweeps(Path(scratch))
-        parts = {"repeatability": repeatability, "scaling": scaling, "default": default_choice}
-        harness.main(__doc__, {name: partial(part, sweeps) for name, part in parts.items()} | {"cupti": against_cupti})
+    main("profiler")

@@ -1,21 +1,30 @@
 """opforge.epilogue: add and RMSNorm against torch.compile and other libraries, and common chains by the floor."""
 
-import random
+import math
+from collections.abc import Callable
+from functools import partial
+from random import Random
 from statistics import geometric_mean
+from typing import Any, NamedTuple
+
+import torch
 
 import opforge
-from benchmarks import harness
-from benchmarks.harness import beside_the_floor, measure, rows_for, table, target
-from opforge.manifest import loader
-from opforge.profiler.bench import call_of
+from benchmarks import harness, inductor
+from benchmarks.ahead import Job, compiles_ahead
+from benchmarks.command.cli import main
+from benchmarks.harness import rows_for, shape_text
+from benchmarks.record import OPTIONS, note, print_table, table, target
+from benchmarks.sanitize import sanitize
 from opforge.profiler.results import Row
-from opforge.runtime.device import open_device
 
+Shape = tuple[int, int, int]
+EXTENTS = ("m", "n", "partitions")
 PREFIX = "reduce_add_linear_combination_"
 # NumPy takes seconds over each larger problem. A row's bits do not depend on how many there are.
 MOST_VERIFIED_ELEMENTS = 1 << 22
 
-# (m, n, partitions), and the best time that FlashInfer 0.7.8, vLLM 0.36 or a fused trial took on an H200.
+# The best time that FlashInfer 0.7.8, vLLM 0.36 or a fused trial took on an H200.
 ADD_AND_NORM = {
     (1, 4096, 1): 1.43,
     (16, 4096, 1): 2.27,
@@ -31,88 +40,127 @@ ADD_AND_NORM = {
     (256, 4096, 4): 8.42,
 }
 TO_FP8_BLOCKS = dict(zip(ADD_AND_NORM, (1.47, 2.08, 4.09, 11.41, 134.4, 150.2), strict=False))
+OUTPUTS = {"bf16": ADD_AND_NORM, "FP8 blocks": TO_FP8_BLOCKS}
+
+
+class Chain(NamedTuple):
+    label: str
+    operation: str
+    shape: Shape
+    combine: str | None = None
+
+    def rows(self) -> list[Row]:
+        return rows_for(PREFIX + self.operation, dict(zip(EXTENTS, self.shape, strict=True), combine=self.combine))
+
+
 CHAINS = (
-    ("residual_rmsnorm_rowwise_bf16_f32_e4m3", {"m": 4096, "n": 4096}),
-    ("residual_rmsnorm_rowwise_bf16_f32_e4m3", {"m": 4096, "n": 7168}),
-    ("residual_rmsnorm_block128_bf16_f32_e4m3", {"m": 4096, "n": 4096}),
-    ("residual_rmsnorm_block128_bf16_f32_e4m3", {"m": 4096, "n": 7168}),
-    ("swiglu_epilogue_bf16_f32_bf16", {"m": 2048, "n": 28672}),
-    ("swiglu_block128_bf16_f32_e4m3", {"m": 2048, "n": 28672}),
-    ("swiglu_rowwise_bf16_f32_e4m3", {"m": 2048, "n": 28672}),
-    ("swiglu_rowwise_bf16_f32_e4m3", {"m": 8192, "n": 8192}),
-    ("epilogue_bf16_f32_bf16", {"m": 1024, "n": 7168, "partitions": 8, "combine": "gather"}),
-    ("epilogue_bf16_f32_bf16", {"m": 4096, "n": 4096, "partitions": 2, "combine": "gather"}),
+    Chain("add, RMSNorm, FP8 by row", "residual_rmsnorm_rowwise_bf16_f32_e4m3", (4096, 4096, 1)),
+    Chain("add, RMSNorm, FP8 by row", "residual_rmsnorm_rowwise_bf16_f32_e4m3", (4096, 7168, 1)),
+    Chain("add, RMSNorm, FP8 by block", "residual_rmsnorm_block128_bf16_f32_e4m3", (4096, 4096, 1)),
+    Chain("add, RMSNorm, FP8 by block", "residual_rmsnorm_block128_bf16_f32_e4m3", (4096, 7168, 1)),
+    Chain("swiglu to bf16", "swiglu_epilogue_bf16_f32_bf16", (2048, 28672, 1)),
+    Chain("swiglu to FP8 by block", "swiglu_block128_bf16_f32_e4m3", (2048, 28672, 1)),
+    Chain("swiglu to FP8 by row", "swiglu_rowwise_bf16_f32_e4m3", (2048, 28672, 1)),
+    Chain("swiglu to FP8 by row", "swiglu_rowwise_bf16_f32_e4m3", (8192, 8192, 1)),
+    Chain("the experts' gather", "epilogue_bf16_f32_bf16", (1024, 7168, 8), "gather"),
+    Chain("the experts' gather", "epilogue_bf16_f32_bf16", (4096, 4096, 2), "gather"),
 )
 
 
-def _add_and_norm(m: int, n: int, partitions: int, peers: tuple[str, ...] = ()) -> list[Row]:
+def _add_and_norm(m: int, n: int, partitions: int) -> list[Row]:
     name = f"{PREFIX}residual_rmsnorm_{'bf16' if partitions == 1 else 'f32'}_f32_bf16"
-    return rows_for(name, {"m": m, "n": n, "partitions": partitions}, peers)
+    return rows_for(name, {"m": m, "n": n, "partitions": partitions}, ["torch_compile"])
 
 
-def _random_shapes() -> list[tuple[int, int, int]]:
+def _random_shapes() -> list[Shape]:
     """Every fourth width is any number; the others are multiples of 64, as models' are."""
-    rng = random.Random(harness.OPTIONS.seed)
+    rng = Random(OPTIONS.seed)
     widths = [rng.randint(256, 12288) // step * step for step in (64, 64, 64, 1) * 5]
     return [(round(2 ** rng.uniform(0, 12)), n, rng.choice((1, 1, 2, 4, 7))) for n in widths]
 
 
-def _measure_all(problems: list[list[Row]]) -> list[dict[str, Row]]:
-    gpu, kernels = open_device(0), []
-    for ours, *_ in problems:
-        definition, call = call_of(ours)
-        problem = definition.problem(**call)
-        configuration = definition.choose(problem, gpu.target).configuration
-        kernels += loader.plan_kernels(definition, configuration, definition.plan(configuration, problem, gpu.target))
-    loader.load(gpu, kernels)
-    harness.fill_torch_compile_cache(row for rows in problems for row in rows)
-    sizes = [rows[0].arguments["m"] * rows[0].arguments["n"] * rows[0].arguments["partitions"] for rows in problems]
-    return [measure(rows, True, size <= MOST_VERIFIED_ELEMENTS) for rows, size in zip(problems, sizes, strict=True)]
-
-
-def against_torch_compile() -> None:
-    shapes = [*ADD_AND_NORM, *_random_shapes()]
-    results = _measure_all([_add_and_norm(*shape, ("torch_compile",)) for shape in shapes])
-    ratios = [r["torch_compile"].microseconds / r["opforge"].microseconds for r in results]
-    lines = [
-        [*shape, r["torch_compile"].microseconds, *beside_the_floor(r["opforge"])]
-        for shape, r in zip(shapes, results, strict=True)
-    ]
-    table(["m", "n", "partitions", "torch.compile", "opforge", "floor", "share"], lines)
-    mean = geometric_mean(ratios[: len(ADD_AND_NORM)])
+@compiles_ahead(lambda: inductor.jobs(_add_and_norm(*shape) for shape in ADD_AND_NORM))
+def torch_compile() -> None:
+    ratios = _against_torch_compile(list(ADD_AND_NORM), show=table)
+    mean = geometric_mean(ratios)
+    note(f"The geometric mean is {mean:.1f}x torch.compile.")
     target("add and RMSNorm at 1.7x torch.compile", f"{mean:.2f}x", mean >= 1.7)
-    slower = {shape: f"{ratio:.2f}x" for shape, ratio in zip(shapes, ratios, strict=True) if ratio < 1}
-    target("slower than torch.compile on no shape", str(slower or f"least {min(ratios):.2f}x"), not slower)
 
 
-def against_libraries() -> None:
-    name = f"{PREFIX}residual_rmsnorm_block128_bf16_f32_e4m3"
-    jobs = {
-        "bf16": (ADD_AND_NORM, [_add_and_norm(*shape) for shape in ADD_AND_NORM]),
-        "FP8 blocks": (TO_FP8_BLOCKS, [rows_for(name, {"m": m, "n": n}) for m, n, _ in TO_FP8_BLOCKS]),
+@compiles_ahead(lambda: inductor.jobs(_add_and_norm(*shape) for shape in _random_shapes()))
+def random() -> None:
+    ratios = _against_torch_compile(_random_shapes(), show=print_table)
+    note(f"On {len(ratios)} random shapes, it is {min(ratios):.2f}x torch.compile at worst.")
+
+
+def _against_torch_compile(shapes: list[Shape], show: Callable[..., Any]) -> list[float]:
+    lines, ratios = [], []
+    for shape in shapes:
+        result = inductor.measure(_add_and_norm(*shape), floor=True, verify=math.prod(shape) <= MOST_VERIFIED_ELEMENTS)
+        theirs, ours = result["torch_compile"], result["opforge"]
+        lines.append([*shape, theirs.microseconds, ours.microseconds, harness.floor_of(ours)])
+        ratio = theirs.microseconds / ours.microseconds
+        ratios.append(ratio)
+        target(f"{shape_text(shape)}: no slower than torch.compile", f"{ratio:.2f}x", ratio >= 1)
+    show([*EXTENTS, "torch.compile", "opforge", "floor"], lines)
+    return ratios
+
+
+def _as_a_model_calls_it(m: int, n: int, partitions: int, to_fp8: bool) -> float:
+    """The residual is updated in place, as the other kernels do it, and the weight is declared constant."""
+
+    def inputs() -> tuple[torch.Tensor, ...]:
+        residual = torch.randn(m, n, device="cuda", dtype=torch.bfloat16)
+        return torch.randn_like(residual) if partitions == 1 else torch.randn(partitions, m, n, device="cuda"), residual
+
+    weight = torch.randn(n, device="cuda", dtype=torch.bfloat16)
+    stages = {
+        "axis": None if partitions == 1 else 0,
+        "norm": "rms",
+        "norm_weight": weight,
+        "constant": ("norm_weight",),
     }
-    for label, (theirs, problems) in jobs.items():
-        ours = dict(zip(theirs, (r["opforge"] for r in _measure_all(problems)), strict=True))
-        lines = [[*shape, theirs[shape], *beside_the_floor(row), row.configuration] for shape, row in ours.items()]
-        table(["m", "n", "partitions", "best other, on an H200", f"to {label}", "floor", "share", "in"], lines)
-        if "H200" in open_device(0).target.name:
-            slower = [shape for shape, row in ours.items() if row.microseconds > theirs[shape]]
-            target(f"to {label}: no slower than the best other", f"slower at {slower or 'none'}", not slower)
+    stages |= {"out_dtype": "e4m3", "block": (1, 128)} if to_fp8 else {}
+
+    def run(x: torch.Tensor, residual: torch.Tensor) -> torch.Tensor:
+        return opforge.epilogue(x, residual=residual, residual_out=residual, **stages).out
+
+    return harness.microseconds({"opforge": run}, inputs)["opforge"]
 
 
-def chains() -> None:
-    rows = [r["opforge"] for r in _measure_all([rows_for(PREFIX + name, arguments) for name, arguments in CHAINS])]
-    lines = [
-        [name, *list(row.arguments.values())[:3], *beside_the_floor(row)]
-        for (name, _), row in zip(CHAINS, rows, strict=True)
+def _library_jobs() -> list[Job]:
+    return [
+        partial(_as_a_model_calls_it, *shape, to_fp8=others is TO_FP8_BLOCKS)
+        for others in OUTPUTS.values()
+        for shape in others
     ]
-    table(["chain", "m", "n", "partitions", "opforge", "floor", "share"], lines)
+
+
+@compiles_ahead(_library_jobs)
+def libraries() -> None:
+    lines: dict[Shape, list[Any]] = {shape: [*shape] for shape in ADD_AND_NORM}
+    for output, others in OUTPUTS.items():
+        for shape, line in lines.items():
+            if shape not in others:
+                line += [None, None]
+                continue
+            ours, theirs = _as_a_model_calls_it(*shape, to_fp8=others is TO_FP8_BLOCKS), others[shape]
+            line += [str(theirs), ours]
+            if harness.is_on_h200():
+                claim = f"{shape_text(shape)} to {output}: no slower than the best other"
+                target(claim, f"{ours:.2f} us against {theirs}", ours <= theirs)
+    table([*EXTENTS, "other, H200", "opforge", "other, H200, to FP8 blocks", "opforge"], lines.values())
+
+
+@compiles_ahead(lambda: harness.jobs(chain.rows() for chain in CHAINS))
+def chains() -> None:
+    rows = [harness.measure(chain.rows(), floor=True, verify=False)["opforge"] for chain in CHAINS]
+    lines = [[c.label, *c.shape, *harness.beside_the_floor(row)] for c, row in zip(CHAINS, rows, strict=True)]
+    table(["chain", *EXTENTS, "opforge", "floor", "share"], lines)
     harness.reaches_the_floor("common chains from 64 MB", rows, 90)
 
 
 def memory() -> None:
-    import torch
-
     x = torch.randn(64, 32768, device="cuda").bfloat16()
     extra = harness.extra_device_bytes(
         lambda: opforge.epilogue(x, residual=x, norm="rms", out_dtype="e4m3", block="row")
@@ -121,18 +169,9 @@ def memory() -> None:
 
 
 def sanitizer() -> None:
-    from benchmarks.sanitize import sanitize
-
     names = "residual_rmsnorm_bf16_f32_bf16", "gelu_residual_layernorm_block64_each_f32_f32_e4m3"
     sanitize([PREFIX + name for name in names])
 
 
 if __name__ == "__main__":
-    parts = {
-        "libraries": against_libraries,
-        "chains": chains,
-        "memory": memory,
-        "torch_compile": against_torch_compile,
-        "sanitizer": sanitizer,
-    }
-    harness.main(__doc__, parts)
+    main("rows")

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import product
 
 import opforge
-from benchmarks import harness
+from benchmarks.record import check
 from opforge.manifest import loader
 from opforge.manifest.operation import definition_of
 from opforge.profiler.check import Selection
@@ -15,8 +15,8 @@ from opforge.profiler.workspace import Workspace
 from opforge.runtime.device import open_device, view
 
 
-def sanitize(names: Sequence[str], tools: Sequence[str] = ("memcheck", "racecheck")) -> None:
-    """Each is an operation's name, or a file whose GPU tests to run."""
+def sanitize(names: Sequence[str], tools: Sequence[str] = ("memcheck", "racecheck")) -> bool:
+    """Each is an operation's name, or a file whose GPU tests to run. Gives whether all are clean."""
 
     def run(tool: str, name: str) -> subprocess.CompletedProcess[str]:
         command = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=1", "--report-api-errors=no"]
@@ -26,9 +26,11 @@ def sanitize(names: Sequence[str], tools: Sequence[str] = ("memcheck", "racechec
 
     runs = list(product(tools, names))
     with ThreadPoolExecutor(loader.core_count()) as pool:
-        for (tool, name), done in zip(runs, pool.map(lambda pair: run(*pair), runs), strict=True):
-            said = (done.stdout + done.stderr)[-1500:] if done.returncode else " ".join(done.stdout.splitlines()[-2:])
-            harness.target(f"{tool} is clean on {name}", said.replace("========= ", ""), done.returncode == 0)
+        finished = list(pool.map(lambda pair: run(*pair), runs))
+    for (tool, name), done in zip(runs, finished, strict=True):
+        said = (done.stdout + done.stderr)[-1500:] if done.returncode else " ".join(done.stdout.splitlines()[-2:])
+        check(f"{tool} is clean on {name}", said.replace("========= ", ""), done.returncode == 0)
+    return not any(done.returncode for done in finished)
 
 
 def launch(name: str) -> None:
@@ -52,5 +54,4 @@ if __name__ == "__main__":
     if sys.argv[1] == "--launch":
         launch(sys.argv[2])
     else:
-        sanitize(sys.argv[1:])
-        harness.finish()
+        sys.exit(0 if sanitize(sys.argv[1:]) else 1)

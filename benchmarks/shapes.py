@@ -47,14 +47,41 @@ def random_reductions(count: int, seed: int) -> list[dict[str, int]]:
     return shapes
 
 
-CAST_SMALL, CAST_LARGE, CAST_RAGGED = (
-    [{"m": m, "n": n} for m, n in shapes]
-    for shapes in (
-        ((768, 1024), (2048, 2048)),
-        ((4096, 4096), (2048, 12288), (8192, 8192), (16384, 14336)),
-        ((4099, 4096), (4099, 7001)),
+def random_rows(count: int, seed: int) -> list[dict[str, int]]:
+    return _drawn(count, seed, 2**26, {"n": 128}, m=(1, 16384), n=(128, 32768), partitions=(1, 16))
+
+
+def random_merges(count: int, seed: int) -> list[dict[str, int]]:
+    return _drawn(
+        count, seed, 2**26, {"head_dim": 32}, tokens=(1, 4096), splits=(2, 256), heads=(4, 128), head_dim=(64, 512)
     )
-)
+
+
+def random_matrices(count: int, seed: int) -> list[dict[str, int]]:
+    """Every fourth is ragged."""
+    aligned, ragged = (
+        _drawn(count, seed, 2**26, steps, m=(64, 32768), n=(256, 16384)) for steps in ({"m": 16, "n": 128}, {})
+    )
+    return [(ragged if place % 4 == 3 else aligned)[place] for place in range(count)]
+
+
+def random_exchanges(count: int, seed: int) -> list[dict[str, int]]:
+    return _drawn(count, seed, 2**25, {"n": 128}, ranks=(2, 8), m=(1, 2048), n=(512, 16384))
+
+
+def _drawn(
+    count: int, seed: int, most_elements: int, steps: dict[str, int], **ranges: tuple[int, int]
+) -> list[dict[str, int]]:
+    """Each extent is log-uniform in its range, and rounded up to its step if it has one."""
+    rng = random.Random(seed)
+    shapes: list[dict[str, int]] = []
+    while len(shapes) < count:
+        shape = {name: _log_uniform(rng, *limits) for name, limits in ranges.items()}
+        for name, step in steps.items():
+            shape[name] += -shape[name] % step
+        if math.prod(shape.values()) <= most_elements:
+            shapes.append(shape)
+    return shapes
 
 
 def _log_uniform(rng: random.Random, low: int, high: int) -> int:

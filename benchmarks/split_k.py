@@ -1,25 +1,32 @@
 """Split-K against CUTLASS, torch and torch.compile: bits, speed, memory and the sanitizer."""
 
 import os
-import re
 import subprocess
 import sys
 import tempfile
-from dataclasses import replace
 from statistics import geometric_mean
+from typing import Any
+
+import torch
 
 import opforge
-from benchmarks import harness
-from benchmarks.harness import beside_the_floor, measure, rows_for, table, target
+from benchmarks import harness, inductor
+from benchmarks.ahead import compiles_ahead
+from benchmarks.command.cli import main
+from benchmarks.harness import beside_the_floor, rows_for, shape_text
+from benchmarks.record import OPTIONS, check, note, print_table, table, target
+from benchmarks.sanitize import sanitize
 from benchmarks.shapes import SUITE, random_shapes
 from opforge.manifest.operation import definition_of
-from opforge.profiler.bench import Bench, Settings
 from opforge.profiler.check import Selection, compile_all
 from opforge.profiler.results import Row
 from opforge.runtime.device import open_device
 
 PLAIN = "reduce_add_linear_combination_"
+EXTENTS = ("m", "n", "partitions")
 PEERS = ("cutlass", "torch", "torch_compile")
+TITLES = {"cutlass": "CUTLASS", "torch": "torch", "torch_compile": "torch.compile"}
+OTHER_TYPES = ("f32_f32_f32", "f32_f32_bf16", "f16_f16_f16", "f64_f64_f64", "cf32_cf32_cf32")
 SHALLOW_PROBLEMS = (
     ("bf16_f32_bf16", 4096, 4096, 1),
     ("bf16_f32_bf16", 2752, 4096, 2),
@@ -42,66 +49,84 @@ def bits() -> None:
     tests = ["tests/test_cutlass.py", "tests/test_split_k.py", "-k", "every_configuration", "-m", "gpu", "-n", "6"]
     done = subprocess.run([sys.executable, "-m", "pytest", "-q", *tests], capture_output=True, text=True, check=False)
     summary = done.stdout.splitlines()[-1]
-    target(
+    check(
         "every configuration gives CUTLASS's and NumPy's bits", summary, not done.returncode and "skip" not in summary
     )
 
 
-def against_peers() -> None:
-    name = PLAIN + "f32_f32_f16"
-    suite = [rows_for(name, shape, PEERS, pdl=(True, False)) for shape in SUITE]
-    others = [rows_for(name, shape, PEERS) for shape in random_shapes(20, harness.OPTIONS.seed)]
-    harness.fill_torch_compile_cache(row for rows in suite + others for row in rows)
-    results = [measure(rows, floor=True) for rows in suite]
-    _print(results, (*PEERS, "no_pdl", "opforge"))
-    for key, least in (("no_pdl", 1.8), ("opforge", 2.0)):
-        mean = geometric_mean(r["cutlass"].microseconds / r[key].microseconds for r in results)
-        target(f"at least {least}x CUTLASS, pdl {'off' if key == 'no_pdl' else 'on'}", f"{mean:.3f}x", mean >= least)
-    harness.never_behind("the suite", results, PEERS)
-    results = [measure(rows, floor=True) for rows in others]
-    _print(results, (*PEERS, "opforge"))
-    harness.never_behind("random shapes", results, PEERS)
+def _suite_problems() -> list[list[Row]]:
+    return [rows_for(PLAIN + "f32_f32_f16", shape, PEERS, pdl=(True, False)) for shape in SUITE]
 
 
-def other_operations() -> None:
-    for types in ("f32_f32_f32", "f32_f32_bf16", "f16_f16_f16", "f64_f64_f64", "cf32_cf32_cf32"):
-        harness.never_behind(types, [measure(rows_for(PLAIN + types, shape, ["cutlass"])) for shape in SUITE], PEERS)
+@compiles_ahead(lambda: inductor.jobs(_suite_problems()))
+def suite() -> None:
+    results = [inductor.measure(rows, floor=True) for rows in _suite_problems()]
+    table(*_table_of(results, TITLES | {"no_pdl": "opforge, no pdl", "opforge": "opforge"}))
+    lines = []
+    for ours, pdl, least in (("opforge", "on", 2.0), ("no_pdl", "off", 1.8)):
+        ratios = harness.speedups(results, ["cutlass"], ours)
+        mean = geometric_mean(ratios)
+        target(f"at least {least}x CUTLASS, pdl {pdl}", f"{mean:.3f}x", mean >= least)
+        lines.append([f"CUTLASS, with pdl {pdl}", f"{mean:.2f}x", f"{min(ratios):.2f}x"])
+    lines.append(["the fastest peer on each shape", *harness.never_behind("the suite", results, PEERS)])
+    table(["against", "geometric mean", "worst shape"], lines)
+
+
+def _random_problems() -> list[list[Row]]:
+    return [rows_for(PLAIN + "f32_f32_f16", shape, PEERS) for shape in random_shapes(20, OPTIONS.seed)]
+
+
+@compiles_ahead(lambda: inductor.jobs(_random_problems()))
+def random() -> None:
+    results = [inductor.measure(rows, floor=True) for rows in _random_problems()]
+    print_table(*_table_of(results, TITLES | {"opforge": "opforge"}))
+    mean, worst = harness.never_behind("random shapes", results, PEERS)
+    note(f"On 20 random shapes with odd partition counts, it is {mean} the fastest peer, and {worst} at worst.")
+
+
+def _table_of(results: list[dict[str, Row]], titles: dict[str, str]) -> tuple[list[str], list[list[Any]]]:
+    lines = []
+    for result in results:
+        ours = result["opforge"]
+        times = [result[column].microseconds for column in titles]
+        lines.append([*(ours.arguments[extent] for extent in EXTENTS), *times, harness.floor_of(ours)])
+    return [*EXTENTS, *titles.values(), "floor"], lines
+
+
+def _other_problems(types: str) -> list[list[Row]]:
+    return [rows_for(PLAIN + types, shape, ["cutlass"]) for shape in SUITE]
+
+
+@compiles_ahead(lambda: harness.jobs(rows for types in OTHER_TYPES for rows in _other_problems(types)))
+def others() -> None:
+    lines = []
+    for types in OTHER_TYPES:
+        results = [harness.measure(rows) for rows in _other_problems(types)]
+        lines.append([types, *harness.never_behind(types, results, ["cutlass"])])
+    table(["against CUTLASS, in", "geometric mean", "worst shape"], lines)
 
 
 def shallow() -> None:
     """One or two partitions, from 64 MB of traffic. The tests verify these kernels; here NumPy would take minutes."""
-    gpu = open_device(0)
-    bench = Bench(gpu, Settings(verify=False))
     lines, defaults = [], []
     for name, m, n, partitions in SHALLOW_PROBLEMS:
-        (default,) = rows_for(PLAIN + name, {"m": m, "n": n, "partitions": partitions})
-        offered = map(str, opforge.get(PLAIN + name).configurations)
-        rivals = [each for each in offered if re.fullmatch(r"shallow.*|registers.*_r1_d4", each)]
-        rows = [replace(default, configuration=each) for each in dict.fromkeys([default.configuration, *rivals])]
-        default, *others = bench.measure(rows)
-        if default.runtime_ms is None:
-            target(f"{name} runs at {default.problem_text}", default.status[:500], False)
-            continue
-        best = min((row for row in (default, *others) if row.runtime_ms), key=lambda row: row.microseconds)
+        problem, rivals = {"m": m, "n": n, "partitions": partitions}, "default,shallow,registers*_r1_d4"
+        rows = harness.profiled(PLAIN + name, problem, configs=rivals, verification_enabled=False)
+        default = next(row for row in rows if row.is_default)
+        best = min((row for row in rows if row.is_ranked), key=lambda row: row.microseconds)
         defaults.append(default)
         lines.append([name, m, n, partitions, *beside_the_floor(default), best.configuration, best.microseconds])
-    table(["operation", "m", "n", "partitions", "default", "floor", "share", "best configuration", "its time"], lines)
-    if defaults:
-        harness.reaches_the_floor("one or two partitions", defaults, 90)
-
-
-def _print(results: list[dict[str, Row]], columns: tuple[str, ...]) -> None:
-    lines = [
-        [*list(ours.arguments.values())[:3], *(r[c].microseconds for c in columns), (ours.floor_ms or 0) * 1e3]
-        for r in results
-        for ours in [r["opforge"]]
-    ]
-    table(["m", "n", "partitions", *columns, "floor"], lines)
+    print_table(["operation", *EXTENTS, "default", "floor", "share", "best configuration", "its time"], lines)
+    least = harness.reaches_the_floor("one or two partitions", defaults, 90)
+    swiglu = defaults[-1]
+    note(
+        f"With one or two partitions, from 64 MB, it reaches at least {least:.0f}% of the floor: `swiglu` on one bf16 "
+        f"partition of {shape_text(SHALLOW_PROBLEMS[-1][1:3])} takes {swiglu.microseconds:.1f}, and the floor "
+        f"{harness.floor_of(swiglu):.1f}."
+    )
 
 
 def costs() -> None:
-    import torch
-
     op, gpu = opforge.get(PLAIN + "f32_f32_f32"), open_device(0)
     w = torch.randn(8, 4096, 4096, device="cuda")
     extra = harness.extra_device_bytes(lambda: op(w))
@@ -112,19 +137,17 @@ def costs() -> None:
             subprocess.check_output([sys.executable, "-c", FIRST_CALL], env=os.environ | {"OPFORGE_CACHE_DIR": folder})
         )
     target("import and first call with an empty cache under 2 s", f"{seconds:.2f} s", seconds < 2)
+    note(f"Importing opforge and making a first call with an empty cache takes {seconds:.1f} s.")
 
     definitions = [definition_of(op) for op in opforge.find(PLAIN) if op.kind == "split_k" and definition_of(op).core]
     kernels = [kernel for d in definitions for kernel in Selection(d, d.configurations).kernels]
-    faults = [fault for found in compile_all(kernels, [gpu.target.arch]) for fault in found]
+    faults = [outcome for (outcome,) in compile_all([(k, gpu.target.arch) for k in kernels]) if outcome.faults]
     target("no register spills", f"{len(faults)} of {len(kernels)} kernels spill", not faults)
 
 
 def sanitizer() -> None:
-    from benchmarks.sanitize import sanitize
-
     sanitize([PLAIN + types for types in ("f32_f32_f16", "bf16_f32_f32", "cf64_cf64_cf64")])
 
 
 if __name__ == "__main__":
-    parts = {"costs": costs, "bits": bits, "peers": against_peers, "others": other_operations}
-    harness.main(__doc__, parts | {"shallow": shallow, "sanitizer": sanitizer})
+    main("split_k")

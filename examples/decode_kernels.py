@@ -1,8 +1,8 @@
-"""The Triton kernels of decode_step.py: a split-K GEMM for few rows, and attention for one new token.
+"""The Triton kernels of decode_step.py: split-K GEMMs for one row and for a few, and attention for one new token.
 
-From sm_90 both are launched with pdl, so they may start while several earlier kernels still run, and torch's allocator
-may have given them memory that those still use. Hence one rule: every block waits, and before that it neither loads nor
-stores. It only prefetches to L2, which cannot go stale.
+From sm_90 all are launched with pdl, so they may start while several earlier kernels still run, and torch's allocator
+may have given them memory that those still use. Hence one rule: every block waits, and before that it stores nothing,
+and loads only weights, which no kernel writes. Anything else it only prefetches to L2, which cannot go stale.
 """
 
 from typing import NamedTuple
@@ -10,12 +10,14 @@ from typing import NamedTuple
 import torch
 import triton
 import triton.language as tl
+from cuda.bindings import driver
 from llama import Cache
 from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 PDL = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (9, 0)
 THREADS = tl.constexpr(128)  # Triton's default of four warps.
+PREFERRED_CARVEOUT = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
 LARGEST_BATCH = 64  # Beyond it a GEMM is no longer a stream of weights, and is left to cuBLAS.
 
 
@@ -110,14 +112,90 @@ class SplitK(NamedTuple):
         return f"{n}x{k}x{stages} in {self.partitions}, {timing}"
 
 
-def split_k_choices(m: int, n: int, k: int) -> list[SplitK]:
+@triton.jit
+def wait_for(values):
+    """Holds back all later loads until these 16-bit values have come. Only a branch on them binds the compiler."""
+    code: tl.constexpr = "{ .reg .pred p; setp.eq.b32 p, $1, -1; @p nanosleep.u32 0; }"
+    tl.inline_asm_elementwise(code, "=r,r", [values], values.dtype, is_pure=False, pack=2)
+
+
+@triton.jit(do_not_specialize=["paced_blocks"])
+def one_row_kernel(
+    x, weight, out, n, k, paced_blocks,
+    TILE_N: tl.constexpr, TILE_K: tl.constexpr, CARVEOUT: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    """A block holds all of its weights in registers, so they stream in while the kernels before it still run."""
+    if PDL:
+        gdc_launch_dependents()
+    block = tl.program_id(0)
+    partitions = k // TILE_K
+    partition = block % partitions
+    first_column = block // partitions * TILE_N
+    along_k = partition * TILE_K + tl.arange(0, TILE_K)[None, :]
+
+    quarters = ()
+    for quarter in tl.static_range(4):
+        columns = first_column + 4 * tl.arange(0, TILE_N // 4)[:, None] + quarter
+        weights = tl.load(weight + columns * k + along_k, eviction_policy="evict_first")
+        if quarter < 3 and block < paced_blocks:
+            wait_for(weights)
+        quarters += (weights,)
+
+    if PDL:
+        gdc_wait()
+    inputs = tl.load(x + along_k).to(tl.float32)
+    weights = tl.join(tl.join(quarters[0], quarters[2]), tl.join(quarters[1], quarters[3]))
+    products = tl.sum(weights.to(tl.float32) * inputs[:, :, None, None], 1)
+    tl.store(out + partition * n + first_column + tl.arange(0, TILE_N), products.reshape(TILE_N))
+
+
+class OneRow(NamedTuple):
+    """As SplitK, for an x of one row."""
+
+    tile_n: int
+    tile_k: int
+    # The blocks that hold this much of the weights start early, and load a quarter at a time. All at once, they would
+    # fill the memory's queues, and each load of the norm or the attention before them would take microseconds.
+    paced_mb: int = 16
+    # The percentage of L1 that is shared memory, or -1 for the least. Attention needs much, and cannot start on a
+    # multiprocessor that is busy with less.
+    carveout: int = 72
+
+    def __call__(self, x: Tensor, weight: Tensor) -> Tensor:
+        n, k = weight.shape
+        partitions = k // self.tile_k
+        out = x.new_empty(1, n) if partitions == 1 else x.new_empty(partitions, 1, n, dtype=torch.float32)
+        paced_blocks = (self.paced_mb << 20) // (self.tile_n * self.tile_k * weight.itemsize)
+        # CARVEOUT only gives each setting a function of its own.
+        kernel = one_row_kernel[(n // self.tile_n * partitions,)](
+            x, weight, out, n, k, paced_blocks,
+            TILE_N=self.tile_n, TILE_K=self.tile_k, CARVEOUT=self.carveout, PDL=PDL, launch_pdl=PDL,
+        )  # fmt: skip
+        driver.cuFuncSetAttribute(kernel.function, PREFERRED_CARVEOUT, self.carveout)
+        return out
+
+    def variations(self) -> list["OneRow"]:
+        return [self._replace(paced_mb=megabytes) for megabytes in (0, 8, 16, 32, 1024)]
+
+    def __str__(self) -> str:
+        return f"one row, {self.tile_n}x{self.tile_k}, paced {self.paced_mb} MB, carveout {self.carveout}"
+
+
+def one_row_choices(n: int, k: int) -> list[OneRow]:
+    """Tiles of 16 or 32 KB that divide the weights into at most 8 partitions."""
+    tiles = [(4, 2048), (8, 2048), (4, 4096), (32, 256)]
+    fitting = [(tile_n, tile_k) for tile_n, tile_k in tiles if n % tile_n == k % tile_k == 0 and k <= 8 * tile_k]
+    return [OneRow(*tile, carveout=carveout) for tile in fitting[:3] for carveout in (72, -1)]
+
+
+def split_k_choices(m: int, n: int, k: int) -> list[SplitK | OneRow]:
     """Each tile that divides the weights, with the splits that give one to four blocks to a multiprocessor.
 
-    Those with the most blocks come first.
+    Those for one row come first, and then those with the most blocks.
     """
     if m > LARGEST_BATCH:
         return []
-    choices = []
+    choices: list[SplitK | OneRow] = [*one_row_choices(n, k)] if m == 1 else []
     for tile in TILES:
         if n % tile.n:
             continue

@@ -5,15 +5,17 @@ held against the plain model's in f32. Run: python examples/decode_step.py --mod
 """
 
 import argparse
+import math
 from collections.abc import Callable, Mapping
 from functools import partial
+from statistics import median
 from typing import Any, NamedTuple
 
 import llama
 import torch
-from decode_timing import Replay, in_turns, print_profile
+from decode_profile import print_profile
 from llama import Model
-from timing import DEVICE, NOTICE, ON_GPU
+from machine import DEVICE, NOTICE, ON_GPU
 from torch import Tensor
 from torch.nn import functional
 
@@ -36,6 +38,7 @@ COMPILE_SETTINGS = {
 
 # From x and a weight: their product, (m, n), or its f32 partitions, (partitions, m, n).
 Gemm = Callable[[Tensor, Tensor], Tensor]
+Step = Callable[[], Tensor]
 CUBLAS: Gemm = functional.linear
 
 
@@ -79,7 +82,7 @@ def eager_step(model: Model) -> Tensor:
     return llama.step(model, attend)
 
 
-def compiled_step(model: Model, setting: str) -> Callable[[], Tensor]:
+def compiled_step(model: Model, setting: str) -> Step:
     torch._dynamo.config.recompile_limit = 256  # Every shape and setting compiles the same two functions anew.
     compiled = partial(torch.compile, fullgraph=True, dynamic=False, options=COMPILE_SETTINGS[setting])
     return partial(llama.step, model, attend, compiled(llama.before_attention), compiled(llama.after_attention))
@@ -92,6 +95,15 @@ def triton_choices(model: Model) -> dict[str, list[Gemm]]:
     return {name: found for name, found in choices.items() if found}
 
 
+def microseconds(steps: Mapping[str, Step], rounds: int = 1, duration_ms: float = 10) -> dict[str, float]:
+    """The steps take turns, so that a drifting clock favours none. One that cannot run takes for ever."""
+    # A step reads many times L2's size, so it finds L2 cold with no copies to rotate through.
+    settings: dict[str, Any] = {"cache": "warm", "floor": False, "profiling_duration": duration_ms}
+    rows = opforge.benchmark(steps, lambda turn: (), {"turn": range(rounds)}, **settings)
+    times = {name: [row["runtime_ms"] or math.inf for row in rows if row["provider"] == name] for name in steps}
+    return {name: 1e3 * median(taken) for name, taken in times.items()}
+
+
 def tune(model: Model) -> tuple[Gemms, dict[str, dict[Gemm, float]]]:
     """Picks each GEMM in turn by the time of the whole step, since under pdl a kernel's cost depends on its neighbours.
 
@@ -100,18 +112,19 @@ def tune(model: Model) -> tuple[Gemms, dict[str, dict[Gemm, float]]]:
     choices = triton_choices(model)
     gemms = Gemms(**{name: found[0] for name, found in choices.items()})
     trials: dict[str, dict[Gemm, float]] = {name: {} for name in Gemms._fields}
-    first = Replay(partial(opforge_step, model, gemms))  # The trials borrow its memory, one at a time.
 
     def fastest(name: str, candidates: list[Gemm]) -> Gemms:
-        steps = {gemm: partial(opforge_step, model, gemms._replace(**{name: gemm})) for gemm in candidates}
-        replays = {gemm: Replay(step, first.graph.pool()) for gemm, step in steps.items()}
-        times = in_turns(replays, rounds=3, repeats=2)
+        steps = [partial(opforge_step, model, gemms._replace(**{name: gemm})) for gemm in candidates]
+        timed = microseconds({str(number): step for number, step in enumerate(steps)}, duration_ms=2)
+        times = dict(zip(candidates, timed.values(), strict=True))
         trials[name] |= times
         return gemms._replace(**{name: min(times, key=times.__getitem__)})
 
-    for name, found in choices.items():
-        gemms = fastest(name, found)
-        gemms = fastest(name, [*getattr(gemms, name).variations(), CUBLAS])
+    for _ in range(2):  # The first picks were made beside neighbours that have changed since.
+        for name, found in choices.items():
+            gemms = fastest(name, [getattr(gemms, name), *found])
+            if getattr(gemms, name) is not CUBLAS:
+                gemms = fastest(name, [*getattr(gemms, name).variations(), CUBLAS])
     return gemms, trials
 
 
@@ -125,17 +138,23 @@ class Result(NamedTuple):
     is_right: bool
 
 
-def compare(model: Model, replays: Mapping[str, Replay]) -> dict[str, Result]:
-    """Logits are right if they are within twice the error that bf16 costs the plain model."""
-    times = in_turns(replays, rounds=9 if ON_GPU else 1, repeats=7)
+def compare(model: Model, steps: Mapping[str, Step]) -> dict[str, Result]:
+    """Logits are right if they are within twice the error that bf16 costs the plain model, eagerly and in a graph."""
     exact = llama.step(model, dtype=torch.float32)
 
     def error(logits: Tensor) -> float:
         return ((logits - exact).norm(dim=-1) / exact.norm(dim=-1)).max().item()
 
-    limit = 2 * error(llama.step(model))
-    errors = {name: error(replay.logits) for name, replay in replays.items()}
-    return {name: Result(times[name], errors[name], errors[name] <= limit) for name in replays}
+    plain = llama.step(model)
+    allowed: dict[str, Any] = {"reference": lambda: exact, "rtol": 0, "atol": 2 * (plain - exact).abs().max().item()}
+    checked = opforge.benchmark(steps, lambda: (), cache="warm", floor=False, **allowed)
+    passed = {row["provider"] for row in checked if row["disposition"] == "passed"}
+    if passed != steps.keys():
+        print(checked)
+    errors = {name: error(step()) for name, step in steps.items()}
+    times = microseconds(steps, rounds=7 if ON_GPU else 1)
+    limit = 2 * error(plain)
+    return {name: Result(times[name], errors[name], name in passed and errors[name] <= limit) for name in steps}
 
 
 def main() -> None:
@@ -163,15 +182,14 @@ def main() -> None:
     steps = {"eager torch": partial(eager_step, model)}
     steps |= {f"torch.compile, {setting}": compiled_step(model, setting) for setting in options.compile}
     steps["opforge"] = partial(opforge_step, model, gemms)
-    replays = {name: Replay(step) for name, step in steps.items()}
-    results = compare(model, replays)
+    results = compare(model, steps)
     print("\n| step | microseconds | error of the logits |\n|---|--:|--:|")
     for name, result in results.items():
         print(f"| {name} | {result.microseconds:.1f} | {result.error:.4f} |")
     if options.profile and ON_GPU:
-        for name, replay in replays.items():
+        for name, step in steps.items():
             print(f"\n{name}")
-            print_profile(replay)
+            print_profile(step)
     if wrong := [name for name, result in results.items() if not result.is_right]:
         raise SystemExit(f"Wrong logits from: {'; '.join(wrong)}")
 

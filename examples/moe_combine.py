@@ -4,7 +4,7 @@ Run: python examples/moe_combine.py
 """
 
 import torch
-from timing import DEVICE, NOTICE, ON_GPU, microseconds
+from machine import DEVICE, NOTICE, ON_GPU
 
 import opforge
 
@@ -19,18 +19,17 @@ def with_torch(experts, weights):
     return (experts * weights[..., None]).sum(1).to(experts.dtype)
 
 
+def inputs(tokens):
+    experts = torch.randn(tokens, TOPK, HIDDEN, device=DEVICE, dtype=torch.bfloat16)
+    return experts, torch.randn(tokens, TOPK, device=DEVICE).softmax(1)
+
+
 def main():
-    print(f"{NOTICE}. bf16, topk {TOPK}, hidden {HIDDEN}; microseconds.\n")
-    print("| tokens | opforge | torch | torch.compile |\n|--:|--:|--:|--:|")
-    options = {"coordinate_descent_tuning": True}
-    compiled = torch.compile(with_torch, dynamic=False, **({"options": options} if ON_GPU else {"backend": "eager"}))
-    torch.manual_seed(0)
-    for tokens in TOKENS:
-        experts = torch.randn(tokens, TOPK, HIDDEN, device=DEVICE, dtype=torch.bfloat16)
-        weights = torch.randn(tokens, TOPK, device=DEVICE).softmax(1)
-        torch.testing.assert_close(with_opforge(experts, weights), with_torch(experts, weights))
-        times = [microseconds(function, experts, weights) for function in (with_opforge, with_torch, compiled)]
-        print(f"| {tokens} | {' | '.join(f'{t:.2f}' for t in times)} |")
+    print(f"{NOTICE}. bf16, topk {TOPK}, hidden {HIDDEN}.\n")
+    options = {"options": {"coordinate_descent_tuning": True}} if ON_GPU else {"backend": "eager"}
+    compiled = torch.compile(with_torch, dynamic=False, **options)
+    candidates = {"opforge": with_opforge, "torch": with_torch, "torch.compile": compiled}
+    print(opforge.benchmark(candidates, inputs, {"tokens": TOKENS}, reference="torch", name="moe_combine"))
 
 
 if __name__ == "__main__":

@@ -6,12 +6,13 @@ Beside it: the same producer finished in torch, and cuBLAS's own GEMM. Run: pyth
 from functools import partial
 
 import torch
-from timing import DEVICE, NOTICE, ON_GPU, microseconds
+from machine import DEVICE, NOTICE, ON_GPU
 from torch.nn import functional
 
 import opforge
 
 SHAPES = [(128, 128, 65536), (256, 256, 32768), (16, 4096, 14336)] if ON_GPU else [(8, 16, 256)]
+COUNTS = (2, 4, 8, 16, 32, 64, 128) if ON_GPU else (2, 4)
 
 
 def partial_products(a, b, partitions):
@@ -34,26 +35,35 @@ def with_cublas(a, b, bias):
     return torch._addmm_activation(bias, a, b.T, use_gelu=True)
 
 
+def exact(a, b, bias):
+    return functional.gelu(a.double() @ b.double().T + bias, approximate="tanh")
+
+
+def inputs(m, n, k):
+    a, b, bias = (torch.randn(shape, device=DEVICE).bfloat16() for shape in ((m, k), (n, k), (n,)))
+    return a * k**-0.5, b, bias
+
+
+def best_count(function, problem):
+    """The partition count at which it is fastest."""
+    candidates = {str(count): partial(function, partitions=count) for count in COUNTS}
+    rows = opforge.benchmark(candidates, inputs, [problem], floor=False)
+    return int(min(rows, key=lambda row: row["runtime_ms"])["provider"])
+
+
 def main():
-    print(f"{NOTICE}. bf16; microseconds for the whole GEMM, each split at its best partition count.\n")
-    print("| m x n x k | partitions | bmm alone | + opforge | + opforge, no pdl | + torch | cuBLAS |")
-    print("|---|--:|--:|--:|--:|--:|--:|")
-    torch.manual_seed(0)
+    print(f"{NOTICE}. bf16; the whole GEMM, each split at its best partition count.")
     for m, n, k in SHAPES:
-        a, b, bias = (torch.randn(shape, device=DEVICE).bfloat16() for shape in ((m, k), (n, k), (n,)))
-        a *= k**-0.5
-        counts = (2, 4, 8, 16, 32, 64, 128)
-        ours, best = min((microseconds(partial(with_opforge, partitions=p), a, b, bias), p) for p in counts)
-        exact = functional.gelu(a.double() @ b.double().T + bias, approximate="tanh")
-        torch.testing.assert_close(with_opforge(a, b, bias, best).double(), exact, rtol=2**-8, atol=1e-3)
-        times = [
-            microseconds(partial(partial_products, partitions=best), a, b),
-            ours,
-            microseconds(partial(with_opforge, partitions=best, pdl=False), a, b, bias),
-            min(microseconds(partial(with_torch, partitions=p), a, b, bias) for p in counts),
-            microseconds(with_cublas, a, b, bias),
-        ]
-        print(f"| {m} x {n} x {k} | {best} | {' | '.join(f'{t:.2f}' for t in times)} |")
+        problem = {"m": m, "n": n, "k": k}
+        ours, theirs = best_count(with_opforge, problem), best_count(with_torch, problem)
+        candidates = {
+            f"{ours} + opforge": partial(with_opforge, partitions=ours),
+            "with no pdl": partial(with_opforge, partitions=ours, pdl=False),
+            f"{theirs} + torch": partial(with_torch, partitions=theirs),
+            "cuBLAS": with_cublas,
+        }
+        # cuBLAS may split too, and round its partitions to bf16.
+        print(f"\n{opforge.benchmark(candidates, inputs, [problem], reference=exact, atol=0.03, name='gemm')}")
 
 
 if __name__ == "__main__":

@@ -8,20 +8,31 @@ __all__ = [
     "Manifest",
     "OpforgeError",
     "Team",
+    "benchmark",
     "cast_transpose",
     "device_header",
     "epilogue",
     "find",
     "get",
     "merge_attention",
+    "profile",
     "quantize_blockwise",
     "reduce",
     "register_activation",
+    "register_provider",
     "split_k_reduce",
 ]
-_HOMES = {"Manifest": "manifest.registry", "OpforgeError": "errors", "Team": "teams"}
+_HOMES = {
+    "Manifest": "manifest.registry",
+    "OpforgeError": "errors",
+    "Team": "teams",
+    "benchmark": "profiler.callables",
+    "profile": "cli.keywords",
+    "register_provider": "profiler.providers",
+}
 
 if TYPE_CHECKING:
+    from opforge.cli.keywords import profile
     from opforge.errors import OpforgeError
     from opforge.functions import (
         cast_transpose,
@@ -36,6 +47,8 @@ if TYPE_CHECKING:
         split_k_reduce,
     )
     from opforge.manifest.registry import Manifest
+    from opforge.profiler.callables import benchmark
+    from opforge.profiler.providers import register_provider
     from opforge.teams import Team
 
 

@@ -22,6 +22,7 @@ from opforge.manifest.choosing import (
 from opforge.manifest.compile_log import may_compile
 from opforge.manifest.compilers import compile_for_gpu
 from opforge.manifest.operation import Operation
+from opforge.manifest.plugins import note_registration
 from opforge.manifest.registry import MANIFEST, families, relist_operations
 
 # The libraries share no types, and opforge imports none of them.
@@ -75,6 +76,7 @@ def epilogue(
     pow2: bool | None = None,
     epsilon: float = 0,
     scale_layout: str = "te",
+    scale_rounding: str = "up",
     rounding: str = "once",
     constant: Sequence[str] = (),
     out: Array | None = None,
@@ -111,21 +113,22 @@ def epilogue(
         eps: Added to the mean square.
         normed: True, or the array to write, for the norm's result in the working type as well.
         out_dtype: The output's type; else that of `out`, else the working type.
-        scale: For an e4m3, e5m2 or s8 output: a number or a one-element f32 array.
-        amax: With such a scale: a one-element f32 array, raised to the largest magnitude before scaling.
-        block: "row", (1, 128) or (1, 64), to find a scale for each row or block instead.
-        pow2: Whether found scales are rounded down to powers of two; if left out, for FP8 alone.
-        epsilon: The least that a row's or block's largest magnitude counts as.
+        scale: For an e4m3, e5m2 or s8 output, or NVFP4's for the tensor: a number or a one-element f32 array.
+        amax: With a scale but no block: a one-element f32 array, raised to the largest magnitude before scaling.
+        block: To find a scale for each: "row", (1, 128), (1, 64), (1, 32) for MXFP8 and MXFP4, or (1, 16) for NVFP4.
+        pow2: Whether found f32 scales are rounded down to powers of two; if left out, for FP8 alone.
+        epsilon: For those scales: the least that a row's or block's largest magnitude counts as.
         scale_layout: How blocks' scales are stored: "te", "plain", "torch" or "deepgemm".
+        scale_rounding: For block=(1, 32): "up", so that nothing saturates, or "floor", the OCP's rule.
         rounding: "once", or "each" to round to the working type wherever an eager PyTorch model does.
         constant: The names of arguments that no running kernel writes, so that they may be read early under pdl.
         out: The array to write, which may be x if nothing is summed; else a new one.
-        scale_inv: The f32 array that gets 1 / scale for each row or block; else a new one.
+        scale_inv: The array for the found scales, in f32, or MX's e8m0, or NVFP4's e4m3; else a new one.
         config: A configuration or its name; else the tuned one, or the default.
         stream: Else the current one of the arrays' library.
         pdl: Programmatic dependent launch; if left out, on from sm_90.
     """
-    types = dtype_of("x", x), output_dtype(out_dtype, out)
+    types = dtype_of("x", x), output_dtype(out_dtype, out, may_be_packed=True)
     working = optional_dtype("residual", residual), optional_dtype("norm_weight", norm_weight)
     choices = epilogues.operation_name, *types, *working, rounding, activation, norm, block
     keywords = {
@@ -151,6 +154,7 @@ def epilogue(
         "pow2": pow2,
         "epsilon": epsilon,
         "scale_layout": scale_layout,
+        "scale_rounding": scale_rounding,
         "constant": constant,
         "out": out,
         "scale_inv": scale_inv,
@@ -264,13 +268,16 @@ def cast_transpose(
     x: Array,
     out_dtype: DType | None = None,
     *,
-    scale: float | Array | None = None,
+    scale: float | str | Array | None = None,
+    pow2: bool | None = None,
     amax: Array | None = None,
     noop: Array | None = None,
     activation: str | None = None,
     act_input: Array | None = None,
     gated: bool = False,
     dbias: bool | Array = False,
+    grouped: bool = False,
+    offsets: Array | None = None,
     out: Array | None = None,
     out_t: Array | None = None,
     scale_inv: Array | None = None,
@@ -284,13 +291,16 @@ def cast_transpose(
     Args:
         x: In f32, f16 or bf16. Its leading axes fold into m.
         out_dtype: The outputs' type; else that of `out` or `out_t`, else e4m3.
-        scale: For an FP8 output: a number or a one-element f32 array.
-        amax: A one-element f32 array, raised to the largest magnitude before scaling; else a new one.
+        scale: For an FP8 output: a number, a one-element f32 array, or "current" to find it from the largest magnitude.
+        pow2: Whether a current scale is rounded down to a power of two; if left out, it is not.
+        amax: A one-element f32 array, raised to the largest magnitude before scaling, or with "current" set to it.
         noop: A one-element f32 array. While it holds 1, nothing is written.
-        activation: Its name. It is applied to x, unless there is an `act_input`.
+        activation: Its name. It is applied to x, unless there is an `act_input`. A gate, such as "swiglu", halves x.
         act_input: What the activation got. x is then a gradient, and is multiplied by the derivative there.
         gated: Whether `act_input` is (m, 2n): the activation's half, then the half that it multiplied.
         dbias: True, or the array to write, for the column sums as well.
+        grouped: Whether x is (groups, m, n). Every output then gains that first axis, and `scale` may have it.
+        offsets: The s32 row at which each group of x ends. The scales, `amax` and `dbias` are then for each group.
         out: The (m, n) array to write; else a new one, as for each output.
         out_t: The (n, m) array to write.
         scale_inv: The one-element f32 array that gets 1 / scale.
@@ -298,16 +308,19 @@ def cast_transpose(
         stream: Else the current one of the arrays' library.
         pdl: Programmatic dependent launch; if left out, on from sm_90.
     """
-    dbias_out = None if isinstance(dbias, _SWITCHES) else dbias
-    has_dbias = dbias_out is not None or (dbias is not None and bool(dbias))
+    has_dbias, dbias_out = _asked_for(dbias)
+    recipe = scale if isinstance(scale, str) else None
     types = dtype_of("x", x), _cast_dtype(out_dtype, out, out_t)
-    choices = casts.per_tensor_name, *types, activation, act_input is not None, gated, has_dbias
+    choices = casts.per_tensor_name, *types, recipe, activation, act_input is not None, gated, has_dbias
     keywords = {
-        "scale": scale,
+        "scale": scale if recipe is None else None,
+        "pow2": pow2,
         "amax": amax,
         "noop": noop,
         "act_input": act_input,
         "dbias": dbias_out,
+        "grouped": grouped,
+        "offsets": offsets,
         "out": out,
         "out_t": out_t,
         "scale_inv": scale_inv,
@@ -323,48 +336,80 @@ def quantize_blockwise(
     x: Array,
     out_dtype: DType | None = None,
     *,
-    block: Sequence[int] = (1, 128),
+    block: str | Sequence[int] = (1, 128),
     epsilon: float = 0.0,
     pow2: bool = True,
+    scale_rounding: str = "up",
+    scale: float | Array | None = None,
+    scale_layout: str = "te",
     rowwise: bool = True,
     columnwise: bool = True,
+    activation: str | None = None,
+    act_input: Array | None = None,
+    gated: bool = False,
+    dbias: bool | Array = False,
+    grouped: bool = False,
+    offsets: Array | None = None,
     out: Array | None = None,
     scale_inv: Array | None = None,
     out_t: Array | None = None,
     scale_inv_t: Array | None = None,
+    tensor_scale_inv: Array | None = None,
     config: object = None,
     stream: Stream | None = None,
     pdl: bool | None = None,
     **unknown: Never,
-) -> casts.BlockwiseResult:
-    """FP8 with a scale for each block, both ways round: a named tuple of out, scale_inv, out_t and scale_inv_t.
+) -> Any:
+    """A scale for each row or block, both ways round: a named tuple of out, scale_inv, out_t and scale_inv_t.
+
+    With dbias, or in NVFP4, the tuple goes on with dbias and tensor_scale_inv.
 
     Args:
         x: In f32, f16 or bf16. Its leading axes fold into m.
-        out_dtype: e4m3 or e5m2; else the type of `out` or `out_t`, else e4m3.
-        block: (1, 128) or (128, 128).
-        epsilon: The least that a block's largest magnitude counts as.
-        pow2: Whether scales are rounded down to powers of two.
+        out_dtype: e4m3, e5m2 or e2m1; else the type of `out` or `out_t`, else e4m3, or e2m1 for NVFP4.
+        block: (1, 128), (1, 64), (128, 128) or "row" for f32 scales; (1, 32) for MXFP8 and MXFP4; (1, 16) for NVFP4.
+        epsilon: For f32 scales: the least that a block's largest magnitude counts as.
+        pow2: Whether f32 scales are rounded down to powers of two.
+        scale_rounding: For MX: "up", so that nothing saturates, or "floor" for the OCP's rule.
+        scale: NVFP4's scale for the whole tensor, as a number or an f32 array; else it is found.
+        scale_layout: How blocks' scales are stored: "te", "plain", "torch" or "deepgemm".
         rowwise: Whether to compute `out` and `scale_inv`, which are otherwise None.
         columnwise: The same, for `out_t` and `scale_inv_t`.
-        out: The (m, n) array to write; else a new one, as for each output.
-        scale_inv: The f32 array that gets 1 / scale for each block of `out`, in Transformer Engine's layout.
+        activation: As in `cast_transpose`.
+        act_input: The same.
+        gated: The same.
+        dbias: The same.
+        grouped: Whether x is (groups, m, n). Every output then gains that first axis.
+        offsets: For block="row": the s32 row at which each group of x ends. `scale_inv_t` is then (groups, n).
+        out: The (m, n) array to write, or (m, n / 2) in e2m1; else a new one, as for each output.
+        scale_inv: The array that gets 1 / scale for each block of `out`.
         out_t: The (n, m) array to write.
         scale_inv_t: The same as `scale_inv`, for `out_t`.
+        tensor_scale_inv: The one-element f32 array that gets the inverse of NVFP4's scale for the tensor.
         config: A configuration or its name; else the tuned one, or the default.
         stream: Else the current one of the arrays' library.
         pdl: Programmatic dependent launch; if left out, on from sm_90.
     """
-    choices = casts.blockwise_name, dtype_of("x", x), _cast_dtype(out_dtype, out, out_t), block
+    has_dbias, dbias_out = _asked_for(dbias)
+    types = dtype_of("x", x), _cast_dtype(out_dtype, out, out_t)
+    choices = casts.blockwise_name, *types, block, activation, act_input is not None, gated, has_dbias
     keywords = {
         "epsilon": epsilon,
         "pow2": pow2,
+        "scale_rounding": scale_rounding,
+        "scale": scale,
+        "scale_layout": scale_layout,
         "rowwise": rowwise,
         "columnwise": columnwise,
+        "act_input": act_input,
+        "dbias": dbias_out,
+        "grouped": grouped,
+        "offsets": offsets,
         "out": out,
         "scale_inv": scale_inv,
         "out_t": out_t,
         "scale_inv_t": scale_inv_t,
+        "tensor_scale_inv": tensor_scale_inv,
         "config": config,
         "pdl": pdl,
         **unknown,
@@ -422,6 +467,7 @@ def register_activation(name: str, *, cuda: str, reference: Callable[[np.ndarray
         raise ArgumentError(f"activation {name}: its expression does not compile:\n{error.log}") from None
     replaces_ours = find_activation(name) is not None
     add_activation(activation)
+    note_registration(name)
     if replaces_ours:
         relist_operations(name)
         forget_choices()
@@ -437,9 +483,12 @@ def device_header(name: str) -> str:
     return "\n\n".join(map(render.verbatim, [files] if isinstance(files, str) else files)) + "\n"
 
 
-def _cast_dtype(out_dtype: DType | None, out: Array | None, out_t: Array | None) -> DType:
-    if out_dtype is not None:
-        return out_dtype
-    if out is not None:
-        return dtype_of("out", out)
-    return "e4m3" if out_t is None else dtype_of("out_t", out_t)
+def _cast_dtype(out_dtype: DType | None, out: Array | None, out_t: Array | None) -> DType | None:
+    if out is None:
+        return output_dtype(out_dtype, out_t, may_be_packed=True, name="out_t")
+    return output_dtype(out_dtype, out, may_be_packed=True)
+
+
+def _asked_for(output: bool | Array) -> tuple[bool, Array | None]:
+    """Whether an optional output is wanted, and the array for it if there is one."""
+    return (bool(output), None) if isinstance(output, _SWITCHES) else (True, output)

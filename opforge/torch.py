@@ -13,8 +13,9 @@ import torch
 from torch.fx.experimental.symbolic_shapes import has_static_value
 
 from opforge.errors import ArgumentError
-from opforge.generator import Definition, Scalar, Tensor, element_type
+from opforge.generator import Definition, Scalar, Tensor
 from opforge.generator.contract import declared_operands
+from opforge.generator.elements import array_element
 from opforge.generator.operands import REQUIRED
 from opforge.manifest.call import LAUNCH_KEYWORDS, argument_names
 from opforge.manifest.choosing import chosen_operation
@@ -28,7 +29,7 @@ __all__: list[str] = []
 
 # Of the text that names a call, which exported programs store.
 _SPEC_VERSION = 1
-# Stands for an output that a call does not have; no operation uses this type.
+# Stands for an output that a call does not have; no output is allocated in this type.
 _ABSENT = torch.uint8
 
 hide_from_dynamo(Dispatcher.call)
@@ -221,9 +222,9 @@ def _described(definition: Definition, given: dict[str, Any], changing: Sequence
         if isinstance(operand, Scalar) and (name in changing or isinstance(value, torch.SymInt)):
             # Its value is not known yet, and no shape depends on it. One that has a default is safest left out.
             if operand.or_array or operand.default is REQUIRED:
-                described[name] = 0 if operand.or_array else 1
+                described[name] = operand.stand_in
         elif isinstance(value, torch.Tensor):
-            described[name] = Tensor(element_type(value.dtype, name), tuple(value.shape), value.stride())
+            described[name] = Tensor(array_element(value.dtype, name), tuple(value.shape), value.stride())
         elif isinstance(value, torch.SymInt | torch.SymFloat):
             described[name] = int(value) if isinstance(value, torch.SymInt) else float(value)
         elif name not in LAUNCH_KEYWORDS:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
+from drawing import EXHAUSTIVE_CASES
 from hypothesis import HealthCheck, settings
 
 from opforge.cli import main
@@ -25,7 +26,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     if config.option.cases is None:
-        config.option.cases = 640 if config.option.exhaustive else 240
+        config.option.cases = EXHAUSTIVE_CASES if config.option.exhaustive else 240
     examples = 100 if config.option.exhaustive else 40
     settings.register_profile(
         "seeded", max_examples=examples, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)

@@ -2,6 +2,8 @@
 
 import random
 
+from helpers import exhaustive
+
 import opforge
 from opforge.families import BUILT_IN
 from opforge.generator import Tensor
@@ -10,17 +12,28 @@ from opforge.manifest.registry import families
 
 EXTENTS = (0, 1, 2, 3, 4, 5, 7, 8, 8, 16, 16, 24, 31, 32, 48, 64, 65, 127, 128, 129, 144, 256, 705, 1040, 4099, 20000)
 FACTORS = (0, 1, 1.3, -2)
+EXHAUSTIVE_CASES = 640
 
 
 def draw_subject(batch):
     rng, kinds = random.Random(batch), [family.kind for family in BUILT_IN]
     operations = [op for op in opforge.find() if op.kind == kinds[batch % len(kinds)]]
-    # By class first, or a family's few unusual operations would be lost among its many variants.
+    # Each class in turn, or a family's few unusual operations would be lost among its many variants.
     forms = {}
     for op in operations:
         forms.setdefault(type(definition_of(op)), []).append(op)
-    op = rng.choice(rng.choice(list(forms.values())))
+    turn = batch // len(kinds) % len(forms)
+    op = rng.choice(list(forms.values())[turn])
     return rng, op, rng.choice(op.configurations)
+
+
+MICROSCALED = (
+    "reduce_add_linear_combination_mx_bf16_f32_e2m1",
+    exhaustive("reduce_add_linear_combination_residual_rmsnorm_mx_bf16_f32_e4m3"),
+    exhaustive("reduce_add_linear_combination_swiglu_nvfp4_bf16_f32_e2m1"),
+    exhaustive("tile_allreduce_nvfp4_bf16_f32_e2m1"),
+)
+"""Packed outputs and padded scales, which are too few among the epilogues to be drawn in every run."""
 
 
 def draw_layout(rng, tensor, is_input, keeps_rows):

@@ -1,4 +1,5 @@
 import json
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -63,6 +64,17 @@ def skip_unless_free(gigabytes):
     torch.cuda.empty_cache()
     if torch.cuda.mem_get_info()[0] < gigabytes * 1e9:
         pytest.skip(f"needs {gigabytes} GB of free GPU memory")
+
+
+def each_member(team, device, call, ranks=None):
+    """What each call returned or raised. On a GPU they go on streams of their own, and on the emulator on threads."""
+    members = [team.member(rank) for rank in ranks or range(team.ranks)]
+    streams = [None if device.is_host else pytest.importorskip("torch").cuda.Stream() for _ in members]
+    device.synchronize()
+    with ThreadPoolExecutor(len(members) if device.is_host else 1) as pool:
+        futures = [pool.submit(call, member, stream) for member, stream in zip(members, streams, strict=True)]
+    device.synchronize()
+    return [future.exception() or future.result() for future in futures]
 
 
 def json_rows(path):

@@ -4,9 +4,11 @@ It knows the families through their contract alone. `--cases=20000` draws more; 
 """
 
 import math
+import random
 
 import numpy as np
-from drawing import draw_flags, draw_layout, draw_subject
+import pytest
+from drawing import EXHAUSTIVE_CASES, MICROSCALED, draw_flags, draw_layout, draw_subject
 
 import opforge
 from opforge.generator.team import TeamMemory
@@ -24,7 +26,8 @@ INFINITE = (math.inf, -math.inf, 65504)
 
 
 def pytest_generate_tests(metafunc):
-    metafunc.parametrize("batch", range(-(-metafunc.config.getoption("cases") // BATCH)))
+    if "batch" in metafunc.fixturenames:
+        metafunc.parametrize("batch", range(-(-metafunc.config.getoption("cases") // BATCH)))
 
 
 class WithSpecialValues(Workspace):
@@ -59,14 +62,28 @@ def draw_call(rng, op, configuration, target):
                 return call
 
 
+def test_an_exhaustive_run_draws_every_class_of_operation():
+    drawn = [draw_subject(batch)[1] for batch in range(EXHAUSTIVE_CASES // BATCH)]
+    assert {type(definition_of(op)) for op in drawn} == {type(definition_of(op)) for op in opforge.Manifest().find()}
+
+
 def test_any_call(device, batch):
-    rng, op, configuration = draw_subject(batch)
+    hold_to_the_reference(device, *draw_subject(batch), first_seed=batch * BATCH)
+
+
+@pytest.mark.parametrize("name", MICROSCALED)
+def test_any_microscaled_call(device, name):
+    rng, op = random.Random(name), opforge.get(name)
+    hold_to_the_reference(device, rng, op, rng.choice(op.configurations), first_seed=0)
+
+
+def hold_to_the_reference(device, rng, op, configuration, first_seed):
     definition = definition_of(op)
     calls = [draw_call(rng, op, configuration, device.target) for _ in range(BATCH)]
     plans = [definition.plan(configuration, definition.problem(**call), device.target) for call in calls]
     loader.load(device, [kernel for plan in plans for kernel in loader.plan_kernels(definition, configuration, plan)])
     for number, call in enumerate(calls):
-        workspace = WithSpecialValues(device, definition, call, seed=batch * BATCH + number)
+        workspace = WithSpecialValues(device, definition, call, seed=first_seed + number)
         kernel_runner(workspace, definition, configuration, rng.random() < 0.5 and device.target.arch >= 90)([0], 0)
         device.synchronize()
         assert find_fault(workspace) is None, f"{op.name} {configuration}, call {number}: {call}"

@@ -218,21 +218,22 @@ def test_the_default_tile_suits_the_width_and_alignment(m, n, expected):
 
 
 def test_the_transpose_is_free_of_bank_conflicts():
-    operations = opforge.find("cast_transpose_bf16,cast_transpose_f32,blockwise")
+    operations = opforge.find("cast_transpose_bf16,cast_transpose_f32,quantize_transpose")
     for tiling in {configuration for op in operations for configuration in op.configurations if not configuration.halo}:
         assert most_lanes_on_a_bank(tiling, tiling.swizzle) == 1, tiling
     assert most_lanes_on_a_bank(Tiling(1, 128, 128, 8, 8), {}) == 16
 
 
 def most_lanes_on_a_bank(tiling, swizzle):
-    size, most = tiling.depth * tiling.output_bytes, 0
+    depth = tiling.depth // tiling.packed
+    size, most = depth * tiling.output_bytes, 0
     lanes = 128 // size
     for first in (0, lanes, tiling.threads - lanes):
         for value in (0, 1, tiling.depth, tiling.width - 1):
             threads = range(first, first + lanes)
             row, column = divmod(np.array([tiling.tilers["load"].layout_tv(t, value) for t in threads]), tiling.columns)
             read = np.array([tiling.tilers["store"].layout_tv(t, value) for t in threads])
-            for run in ((column * tiling.rows + row) // tiling.depth, read // tiling.depth):
+            for run in ((column * tiling.rows + row) // tiling.depth, read // depth):
                 moved = np.bitwise_xor.reduce([run, *(run >> shift & mask for shift, mask in swizzle.items())])
                 most = max(most, np.bincount(moved % lanes).max())
     return most
@@ -307,3 +308,9 @@ def test_the_torch_peer_agrees(device, cli):
     names = "cast_transpose_dbias_dgated_qgelu_bf16_e4m3,blockwise_bf16_e4m3"
     flags = "--m=130 --n=200 --providers=torch --profiling-enabled=false"
     assert "not_supported" not in cli(f"profile --kernels={names} {flags}").output
+
+
+def test_bytes_may_stand_for_fp8(device):
+    out = np.zeros((3, 5), np.uint8)
+    opforge.cast_transpose(np.ones((3, 5), np.float32), "e5m2", out=out)
+    assert (out == 0x3C).all()

@@ -1,12 +1,11 @@
 """Local teams: on the emulator, a thread for each rank."""
 
 import time
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
 import pytest
-from helpers import as_in_check, assert_same_bits, dtype, exhaustive, json_rows, numbered, random
+from helpers import as_in_check, assert_same_bits, dtype, each_member, exhaustive, json_rows, numbered, random
 
 import opforge
 from opforge import Team
@@ -27,17 +26,6 @@ def arrays(device):
         return np.asarray, np.asarray
     torch = pytest.importorskip("torch")
     return (lambda array: torch.as_tensor(array).cuda()), lambda tensor: tensor.cpu().numpy()
-
-
-def each_member(team, device, call, ranks=None):
-    """What each call returned or raised. On a GPU they go on streams of their own, and on the emulator on threads."""
-    members = [team.member(rank) for rank in ranks or range(team.ranks)]
-    streams = [None if device.is_host else pytest.importorskip("torch").cuda.Stream() for _ in members]
-    device.synchronize()
-    with ThreadPoolExecutor(len(members) if device.is_host else 1) as pool:
-        futures = [pool.submit(call, member, stream) for member, stream in zip(members, streams, strict=True)]
-    device.synchronize()
-    return [future.exception() or future.result() for future in futures]
 
 
 @pytest.mark.parametrize(

@@ -94,3 +94,15 @@ def test_check_fails_on_a_bad_kernel(python, config, fault):
 def test_a_missing_tool_gets_one_line(python, flag, environment, cause):
     errors = python("-m", "opforge", "profile", flag, status=1, **environment).stderr
     assert cause in errors.splitlines()[-1] and "Traceback" not in errors
+
+
+def test_check_writes_a_junit_case_for_each_configuration_and_step(python, tmp_path):
+    flags = "--kernels=faulty --configs=first,wrong --arch=sm_90 --junit-output=r"
+    python("-m", "opforge", "check", f"--plugin={FAULTY}", *flags.split(), status=1)
+    cases = ElementTree.parse(tmp_path / "r.faulty.junit.xml").iterfind(".//testcase")
+    assert {case.get("name"): [outcome.tag for outcome in case] for case in cases} == {
+        "first compiles for sm_90": [],
+        "wrong compiles for sm_90": [],
+        "first matches NumPy on the emulator": [],
+        "wrong matches NumPy on the emulator": ["failure"],
+    }

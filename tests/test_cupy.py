@@ -54,3 +54,10 @@ def test_nothing_is_read_before_a_late_producer_has_finished(config):
     with cupy.cuda.Stream():
         cupy.RawKernel(LATE_PRODUCER, "produce")((1,), (256,), (w, cupy.int32(w.size), c, alpha))
         assert (launch() == 50).all()
+
+
+def test_fp8_outputs_are_bytes_and_can_be_passed_in_again():
+    x = cupy.ones((32, 64), "f")
+    first = opforge.cast_transpose(x, "e4m3")
+    assert first.out.dtype == cupy.uint8 and (first.out == 0x38).all()
+    assert (opforge.cast_transpose(x, "e4m3", scale=2.0, out=first.out).out == 0x40).all()

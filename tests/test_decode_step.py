@@ -23,8 +23,8 @@ def example(monkeypatch):
 
 @pytest.fixture
 def on_the_emulator(example, monkeypatch):
-    monkeypatch.setattr(example("timing"), "ON_GPU", False)
-    monkeypatch.setattr(example("timing"), "DEVICE", "cpu")
+    monkeypatch.setattr(example("machine"), "ON_GPU", False)
+    monkeypatch.setattr(example("machine"), "DEVICE", "cpu")
     return example("decode_step")
 
 
@@ -47,8 +47,8 @@ def test_partitions_give_the_same_logits_and_a_lost_one_is_noticed(on_the_emulat
     model = step.Model(step.llama.SHAPES["tiny"], 3, "cpu")
     split = step.Gemms(*[in_halves] * len(step.Gemms._fields))
     choices = {"split": split, "lossy": split._replace(output=losing_a_half)}
-    replays = {name: step.Replay(partial(step.opforge_step, model, gemms)) for name, gemms in choices.items()}
-    results = step.compare(model, replays)
+    steps = {name: partial(step.opforge_step, model, gemms) for name, gemms in choices.items()}
+    results = step.compare(model, steps)
     assert results["split"].is_right
     assert not results["lossy"].is_right
 
@@ -56,7 +56,7 @@ def test_partitions_give_the_same_logits_and_a_lost_one_is_noticed(on_the_emulat
 @pytest.fixture
 def kernels(example):
     pytest.importorskip("triton")
-    if not example("timing").ON_GPU:
+    if not example("machine").ON_GPU:
         pytest.skip("needs torch with a GPU that has bf16")
     return example("decode_kernels")
 
@@ -69,10 +69,10 @@ def test_the_example_checks_itself_on_a_gpu(kernels, python):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("m", [3, 40])
-def test_every_split_k_gemm(kernels, m):
-    x = torch.randn(m, 1024, device="cuda").bfloat16()
-    weight = torch.randn(1536, 1024, device="cuda").bfloat16()
+@pytest.mark.parametrize(("m", "k"), [(1, 1024), (1, 4096), (3, 1024), (40, 1024)])
+def test_every_split_k_gemm(kernels, m, k):
+    x = torch.randn(m, k, device="cuda").bfloat16()
+    weight = torch.randn(1536, k, device="cuda").bfloat16()
     exact = x.double() @ weight.double().T
     for gemm in kernels.split_k_choices(m, *weight.shape):
         product = gemm(x, weight).double().view(-1, *exact.shape).sum(0)

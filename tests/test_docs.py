@@ -9,7 +9,7 @@ from helpers import exhaustive
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-SLOW = ("collectives.md", "command-line.md", "cutlass-profiler.md", "extending.md")
+SLOW = ("ci.md", "collectives.md", "command-line.md", "cutlass-profiler.md", "extending.md")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -13,7 +13,7 @@ import opforge
 from opforge.errors import DeviceError, UnsupportedError
 from opforge.generator import Launch
 from opforge.generator.render import TEMPLATES, Kernel, kernels
-from opforge.manifest.operation import definition_of, named_configuration
+from opforge.manifest.operation import Operation, definition_of, named_configuration
 from opforge.profiler.check import Selection, compile_all, run_checks
 from opforge.runtime.device import open_device
 
@@ -30,6 +30,14 @@ SPILL = """extern "C" __global__ void __launch_bounds__(1024, 2) reverse(volatil
   for (int i = 0; i < 64; ++i) held[i] = x[i + threadIdx.x];
   for (int i = 0; i < 64; ++i) x[i + threadIdx.x] = held[63 - i];
 }"""
+
+# In place of a team's epilogue, ranks outbid one another. One that sees amax fall reads out of bounds.
+OUTBID = """if (threadIdx.x > 0 || blockIdx.y > 0) return;
+  for (int round = 0; round < 1000000; ++round) {
+    const float bid = __int_as_float(__float_as_int(load(p.amax)) + 1 + 100 * blockIdx.x);
+    raise_amax(p.amax, 0, bid);
+    if (load(p.amax) < bid) load((float*)nullptr);
+  }"""
 
 
 def planted(tmp_path, configuration, old, new):
@@ -65,8 +73,20 @@ def test_a_planted_bug_is_caught(tmp_path, configuration, old, new, fault):
     assert any(fault in found for found in faults), faults
 
 
+def test_no_rank_lowers_the_amax_that_another_has_raised(tmp_path):
+    definition = copy.copy(definition_of(opforge.get("tile_allreduce_epilogue_f32_f32_e4m3")))
+    text = (TEMPLATES / definition.template).read_text()
+    definition.template = tmp_path / "outbid.cu.j2"
+    definition.template.write_text(text.replace("each_run(p);", OUTBID))
+    amax = np.ones(1, np.float32)
+    with opforge.Team.local(2) as team:
+        Operation("collective", definition)(np.zeros((2, 1, 8), np.float32), amax=amax, team=team)
+    assert amax[0] > 1
+
+
 def test_a_spill_is_a_fault():
-    assert "spills" in next(compile_all([Kernel(SPILL, "reverse")], [90]))[0]
+    (outcome,) = next(compile_all([(Kernel(SPILL, "reverse"), 90)]))
+    assert "spills" in outcome.faults[0]
 
 
 def normalise(x, mistake):
@@ -90,7 +110,8 @@ def test_a_mistake_in_a_cluster_is_caught(mistake, fault):
 
 
 def test_a_clusters_kernel_compiles_for_gpus_with_and_without_clusters():
-    assert not any(faults for faults in compile_all(kernels(clustered.NORMALISE, "only"), [75, 90]))
+    pairs = [(kernel, arch) for kernel in kernels(clustered.NORMALISE, "only") for arch in (75, 90)]
+    assert [outcome.faults for (outcome,) in compile_all(pairs)] == [[]] * len(pairs)
 
 
 def test_a_cluster_that_no_gpu_could_launch_is_refused():

@@ -1,6 +1,7 @@
 """The examples run as they stand: on the GPU if there is one, else small, on the emulator."""
 
 import re
+import runpy
 from pathlib import Path
 
 import numpy as np
@@ -52,8 +53,14 @@ def test_an_activation_that_differs_from_its_twin_is_incorrect(python, tmp_path)
 def test_a_torch_example_checks_itself_and_prints_timings(python, script, visible):
     pytest.importorskip("torch")
     hidden = {"CUDA_VISIBLE_DEVICES": ""} if visible == "host" and not why_no_gpu() else {}
-    last_cells = python(EXAMPLES / script, **hidden).stdout.splitlines()[-1].strip("|").split("|")
-    assert all(float(cell) > 0 for cell in last_cells[1:])
+    printed = python(EXAMPLES / script, **hidden).stdout
+    assert "x the speed of" in printed and "incorrect" not in printed and "failed" not in printed
+
+
+@pytest.mark.gpu
+def test_a_triton_kernel_is_verified_and_timed(python):
+    pytest.importorskip("triton")
+    assert python(EXAMPLES / "benchmark_triton.py").stdout.endswith("12 passed.\n")
 
 
 @pytest.mark.gpu
@@ -63,10 +70,75 @@ def test_the_header_in_a_cupy_kernel(python):
 
 
 @pytest.mark.exhaustive
-def test_the_outputs_feed_fp8_gemms(device, python):
+def test_fp8_training_checks_itself_and_prints_losses_and_timings(device, python):
     pytest.importorskip("torch")
-    hidden = {"CUDA_VISIBLE_DEVICES": ""} if device.is_host else {}
-    assert python(EXAMPLES / "fp8_linear.py", **hidden).stdout.count("relative error") == 2
+    hidden = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"} if device.is_host else {}
+    printed = python(EXAMPLES / "fp8_training.py", f"--steps={10 if device.is_host else 60}", **hidden).stdout
+    recipes = re.findall(r"^\| (\w+) \| [\d.]+ \| [\d.]+ \| [\d.]+ \|$", printed, re.MULTILINE)
+    assert recipes == ["bf16", "current", "row"] + ["blockwise"] * ("left out" not in printed)
+
+
+@pytest.fixture
+def fp8_linear(device, monkeypatch):
+    """Makes the example's layer. torch has no blockwise GEMM for the CPU, so there one is stood in for."""
+    torch = pytest.importorskip("torch")
+    layers = runpy.run_path(EXAMPLES / "fp8_layer.py")
+    if device.is_host:
+        monkeypatch.setattr(torch.nn.functional, "scaled_mm", blockwise_gemm_on_the_host(torch))
+
+    def make(recipe, inputs, outputs, **keywords):
+        capability = None if device.is_host else torch.cuda.get_device_capability()
+        if capability and (capability < (8, 9) or (recipe == "blockwise" and capability != (9, 0))):
+            pytest.skip(f"torch has no GEMM for {recipe} scaling on this GPU")
+        torch.manual_seed(0)
+        return layers["Fp8Linear"](inputs, outputs, recipe=recipe, device="cuda" if capability else "cpu", **keywords)
+
+    return make
+
+
+def blockwise_gemm_on_the_host(torch):
+    scaled_mm = torch.nn.functional.scaled_mm
+
+    def gemm(a, b, a_scales, a_blocks, b_scales, b_blocks, bias, output_dtype):
+        scaled_mm(a.to("meta"), b.to("meta"), a_scales.to("meta"), a_blocks, b_scales.to("meta"), b_blocks)
+        is_square = b_blocks == torch.nn.functional.ScalingType.BlockWise128x128
+        b_scales = b_scales.repeat_interleave(128, 1) if is_square else b_scales.t()
+        a = a.float() * a_scales.repeat_interleave(128, 1)
+        b = b.float() * b_scales.repeat_interleave(128, 0)[: len(b)]
+        return (a @ b + (0 if bias is None else bias)).to(output_dtype)
+
+    return gemm
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("recipe", ["current", "row", "blockwise"])
+def test_the_fp8_layer_is_a_linear_layer_but_for_rounding(fp8_linear, recipe):
+    import torch
+
+    layer = fp8_linear(recipe, 256, 384, dtype=torch.bfloat16)
+    torch.nn.init.normal_(layer.bias, std=0.2)
+    x = layer.weight.new_empty(2, 64, 256).normal_().requires_grad_()
+    gradient = x.new_empty(2, 64, 384).normal_(std=1e-6)
+
+    def both_passes(y):
+        return y, *torch.autograd.grad(y, (x, layer.weight, layer.bias), gradient)
+
+    results = both_passes(layer(x)), both_passes(torch.nn.functional.linear(x, layer.weight, layer.bias))
+    # Rounding to k fraction bits leaves a relative error of about 0.21 * 2^-k, and two operands' add in quadrature.
+    forward = 0.21 * np.hypot(2**-3, 2**-3)
+    backward = 0.21 * np.hypot(2**-2, 2**-3) if recipe == "current" else forward
+    for got, expected, error in zip(*results, (forward, backward, backward, 2**-8), strict=True):
+        assert (got.shape, got.dtype) == (expected.shape, expected.dtype)
+        assert (got - expected).float().norm() < 1.2 * error * expected.float().norm()
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("recipe", ["current", "row", "blockwise"])
+def test_the_fp8_layer_takes_zeros_and_f32_weights(fp8_linear, recipe):
+    layer = fp8_linear(recipe, 128, 128, bias=False)
+    y = layer(layer.weight.new_zeros(128, 128).bfloat16())
+    y.backward(y.detach())
+    assert not y.any() and not layer.weight.grad.any()
 
 
 @pytest.mark.parametrize("values", [[1, -60], [0, 0], [-3e-9, 0]])
@@ -76,15 +148,6 @@ def test_the_readmes_fp8_recipe_keeps_negative_tiny_and_zero_tensors(values):
     names = {"opforge": opforge, "np": np, "out": np.array([values], np.float32)}
     exec(recipe, names)
     np.testing.assert_allclose(names["fp8"].out.astype(np.float32) * names["fp8"].scale_inv, [values], rtol=2**-4)
-
-
-def test_the_fp8_example_quantises_zeros():
-    torch = pytest.importorskip("torch")
-    function = re.search(r"^def quantise.*?\n\n\n", (EXAMPLES / "fp8_linear.py").read_text(), re.DOTALL | re.MULTILINE)
-    names = {"opforge": opforge, "torch": torch}
-    exec(function[0], names)
-    result = names["quantise"](torch.zeros(2, 8), torch.float8_e5m2)
-    assert not (result.out.float() * result.scale_inv).any()
 
 
 @pytest.mark.exhaustive

@@ -12,7 +12,7 @@ from helpers import assert_same_bits, dtype, json_rows, random
 
 import opforge
 from opforge import Team
-from opforge.generator import Tensor
+from opforge.generator import Tensor, element_type
 from opforge.manifest.operation import definition_of
 from opforge.runtime.device import open_device
 
@@ -63,6 +63,7 @@ FORMS = {
     "axis_reduce": Form("axis_reduce_sum_bf16_f32_bf16", 4, lambda: {"axis": 0}),
     "cast": Form("cast_transpose_dbias_bf16_e4m3", 2),
     "blockwise": Form("quantize_transpose_vector_blockwise_bf16_e4m3", 256),
+    "mxfp8": Form("reduce_add_linear_combination_mx_bf16_f32_e4m3", 256, lambda: {"scale_layout": "torch"}),
     "attention": Form("attention_merge_bf16_f32_bf16", 2, beside=equal_lse),
     "allreduce": Form("tile_sum_allreduce_bf16", 4, with_team()),
     "fused": Form("tile_split_k_allreduce_bf16_f32_bf16", 4, with_team(axis=0)),
@@ -152,7 +153,7 @@ def test_offsets_past_32_bits_on_the_emulator(form, tmp_path):
 def test_no_grid_passes_the_limit_of_65535(form, shape):
     """Plans refuse such a grid. Running these on the emulator would take minutes; the next test runs them on a GPU."""
     definition, (m, n) = definition_of(opforge.get(form.name)), shape
-    x = Tensor(definition.elements[0], (2, m, n), (m * (n + 8), n + 8, 1))
+    x = Tensor(element_type("bf16"), (2, m, n), (m * (n + 8), n + 8, 1))
     x = Tensor(x.element, (2, 1, m, n), (x.strides[0], 0, *x.strides[1:])) if form is FORMS["fused"] else x
     keywords = {name: value._seat.layout if name == "team" else value for name, value in form.keywords().items()}
     problem = definition.problem(x, **keywords, **form.beside(x))

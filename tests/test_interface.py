@@ -5,6 +5,7 @@ import inspect
 import pickle
 import re
 import warnings
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -27,15 +28,18 @@ def test_the_public_names():
         "Manifest",
         "OpforgeError",
         "Team",
+        "benchmark",
         "cast_transpose",
         "device_header",
         "epilogue",
         "find",
         "get",
         "merge_attention",
+        "profile",
         "quantize_blockwise",
         "reduce",
         "register_activation",
+        "register_provider",
         "split_k_reduce",
     ]
     assert all(getattr(opforge, name) for name in opforge.__all__)
@@ -44,7 +48,8 @@ def test_the_public_names():
         "Option Output Parameters Plan Problem Scalar TVTiler Target Tensor Updated element_type expect_tensor"
     )
     assert " ".join(name for name in dir(opforge.Team) if name[0] != "_") == (
-        "allgather allreduce close epilogue from_process_group handle local member reduce split_k_reduce synchronize"
+        "allgather allreduce close empty epilogue from_process_group handle local member reduce split_k_reduce "
+        "synchronize"
     )
 
 
@@ -76,7 +81,7 @@ def test_type_spellings(spelling):
     ("keywords", "kind", "message"),
     [
         ({"workspace": W.astype(np.float64)}, TypeError, "workspace holds f64; this operation takes f32"),
-        ({"workspace": W.astype(np.uint8)}, TypeError, "workspace: uint8 is not a supported"),
+        ({"workspace": W.astype(np.uint8)}, TypeError, "workspace holds uint8; this operation takes f32"),
         ({"workspace": W.astype(">f4")}, TypeError, "workspace: >f4"),
         ({"workspace": [[1.0]]}, TypeError, "workspace is of type list"),
         ({"workspace": np.ma.masked_array(W)}, TypeError, "workspace is a masked array"),
@@ -157,7 +162,7 @@ FUNCTIONS = {
     opforge.Team.split_k_reduce: "tile_split_k_allreduce_f32_f32_f32",
 }
 OTHERS = opforge.get, opforge.find, opforge.register_activation, opforge.device_header
-OTHERS += opforge.Team.local, opforge.Team.from_process_group, opforge.Team.member
+OTHERS += opforge.Team.local, opforge.Team.from_process_group, opforge.Team.member, opforge.Team.empty
 
 
 @pytest.mark.parametrize("function", [*FUNCTIONS, *OTHERS], ids=lambda function: function.__qualname__)
@@ -226,6 +231,28 @@ def test_a_users_family_keeps_a_kind_or_name_that_opforge_took_later():
     for kind, taken in (("attention_merge", "kind 'attention_merge'"), ("another", name)):
         with pytest.raises(ValueError, match=f"{taken}.* is already taken"):
             manifest.register(Family(kind, (), lambda: [theirs]))
+
+
+@pytest.mark.parametrize(
+    ("name", "is_free"),
+    [
+        (F32, False),
+        ("reduce_add_linear_combination_geglu_f32_f32_f32", True),
+        ("tile_sum_allreduce_bf16", False),
+        ("tile_split_k_allreduce_f32_f32_f32", False),
+        ("tile_split_k_allreduce_srelu_f32_f32_f32", True),
+        ("tile_allreduce_residual_rmsnorm_bf16_f32_bf16", True),
+        ("axis_reduce_max_bf16_f32_bf16", False),
+        ("reduce_add_linear_combination_rmsnorm_bf16_f32_bf16", True),
+        ("reduce_add_linear_combination_swiglu_each_bf16_f32_bf16", True),
+    ],
+)
+def test_a_users_family_may_take_only_the_names_that_came_later(name, is_free):
+    manifest = opforge.Manifest()
+    theirs = copy.copy(definition_of(manifest.get(name)))
+    with nullcontext() if is_free else pytest.raises(ValueError, match="already taken"):
+        manifest.register(Family("theirs", (), lambda: [theirs]))
+    assert (manifest.get(name).kind == "theirs") == is_free
 
 
 def test_importing_touches_nothing(python, tmp_path):

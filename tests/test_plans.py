@@ -14,16 +14,17 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from drawing import draw_flag, draw_flags, draw_layout, draw_subject
+from drawing import MICROSCALED, draw_flag, draw_flags, draw_layout, draw_subject
 from helpers import F32
 
 import opforge
 from opforge.generator import Input, Launch, Operands, Option, Output, Plan, Scalar, Target, Tensor
 from opforge.generator.team import TeamMemory
-from opforge.manifest import dispatch, loader, tuning
+from opforge.manifest import dispatch, loader, stamp, tuning
 from opforge.manifest.operation import definition_of
 from opforge.manifest.registry import families
 from opforge.runtime.device import GEOMETRY
+from opforge.runtime.heap import Heap
 from opforge.runtime.libraries.for_raw import RawArray
 from opforge.runtime.peers import Seat
 
@@ -56,7 +57,7 @@ class Card:
     def array(self, name, tensor):
         address = address_of(name, tensor)
         if isinstance(tensor, TeamMemory):
-            peers = SimpleNamespace(device=self, address=address, layout=tensor, check=lambda: None)
+            peers = SimpleNamespace(device=self, address=address, layout=tensor, check=lambda: None, heap=Heap(0, None))
             return opforge.Team._of(Seat(peers, tensor))
         return RawArray(tensor, address, 0, self.allocate, home=self)
 
@@ -85,6 +86,7 @@ def card(monkeypatch, tmp_path):
     monkeypatch.setattr(loader, "launchers", made.launchers)
     monkeypatch.setenv("OPFORGE_TUNING", str(tmp_path / "tuning.json"))
     (tmp_path / "tuning.json").touch()
+    monkeypatch.setattr(stamp, "_recent_until", 0)  # Or the last test's table would seem to change during this one.
     return made
 
 
@@ -175,11 +177,20 @@ class Walk:
         configuration = str(self.rng.choice(self.op.configurations))
         winner = tuning.Winner(self.target.name, self.op.name, problem_class, configuration, "", 1.0)
         tuning.add_winners(tuning.table_path(), [winner])
-        time.sleep(2 * tuning.SECONDS_BETWEEN_LOOKS)
+        time.sleep(2 * stamp.SECONDS_BETWEEN_LOOKS)
 
 
 def test_near_identical_calls(card, batch):
     rng, op, _ = draw_subject(batch)
+    take_a_walk(card, rng, op)
+
+
+@pytest.mark.parametrize("name", MICROSCALED)
+def test_near_identical_microscaled_calls(card, name):
+    take_a_walk(card, random.Random(name), opforge.get(name))
+
+
+def take_a_walk(card, rng, op):
     definition, card.target = definition_of(op), rng.choice(TARGETS)
     warm, walk = dispatch.Dispatcher(definition), Walk(rng, op, card.target)
     for number in range(RUN):
@@ -211,6 +222,11 @@ TOKEN_COUNTS = {
         "residual": dense("bf16", m, 4096),
         "eps": 1 / m,
         "scale_layout": "deepgemm",
+    },
+    "reduce_add_linear_combination_nvfp4_bf16_f32_e2m1": lambda m: {
+        "x": dense("bf16", m, 4096),
+        "scale": 2688 / m,
+        "scale_layout": "torch",
     },
     "tile_sum_allreduce_bf16": lambda m: {"x": dense("bf16", 8, m, 4096), "team": TeamMemory.local(8)},
     "tile_allreduce_rmsnorm_bf16_f32_bf16": lambda m: {"x": dense("bf16", 8, m, 4096), "team": TeamMemory.local(8)},

@@ -55,8 +55,8 @@ def test_a_rank_that_is_late_or_killed_is_named(scenario, place, transport):
 
 @pytest.mark.parametrize("place", [exhaustive("cpu"), pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_the_profiler_runs_on_the_real_ranks(python, tmp_path, place):
-    flags = "profile --operation=collective --m=3 --n=100 --configs=default --json=r.jsonl"
-    assert torchrun(python, 2, place, "-m", "--", "opforge", *flags.split()).count("5 passed") == 1
+    flags = "profile --operation=collective --m=3 --n=104 --heap=none,both --configs=default --json=r.jsonl"
+    assert torchrun(python, 2, place, "-m", "--", "opforge", *flags.split()).count("10 passed") == 1
     for row in json_rows(tmp_path / "r.jsonl"):
         assert row["arguments"]["ranks"] == 2 and row["runtime_ms"] > 0
         assert (row["configuration"] == "process_group") == (place == "cpu")

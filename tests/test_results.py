@@ -238,8 +238,8 @@ def test_the_report_plots_medians_and_keeps_settings_apart(cli):
     write_rows("r.jsonl", ours + theirs)
     cli("report r.jsonl --output=r.html")
     html = Path("r.html").read_text()
-    assert re.findall(r"torch: (\S+)x", html) == ["2.00", "1.50"]
-    assert html.count("<tr class") == 8 and html.count("--use-cuda-graphs=false") == 3
+    assert re.findall(r"(\S+)x the speed of torch", html) == ["2.00", "1.50"]
+    assert html.count("<tr class") == 8 and html.count("<td>--use-cuda-graphs=false") == 2
 
 
 @pytest.fixture
@@ -252,7 +252,7 @@ def page(cli):
 
 def test_the_report_is_one_offline_page(page, cli):
     html = page.read_text()
-    assert html.count("<svg") == 3 and html.count("<script>") == 1 and "torch: 3.33x" in html
+    assert html.count("<svg") == 3 and html.count("<script>") == 1 and "3.33x the speed of torch" in html
     assert not re.search(r'(src|href)="(?!#)', html)
     assert "would overwrite" in cli("report a.jsonl --output=a.jsonl", 2).stderr
 

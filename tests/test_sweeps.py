@@ -13,7 +13,7 @@ import pytest
 from helpers import F32, FAULTY, exhaustive, json_rows
 
 from opforge.profiler.space import Shard
-from opforge.profiler.sweep import Worker
+from opforge.profiler.worker import Worker
 
 FLAGS = f"profile --kernels={F32} --configs=registers_t256_v4_r1_d4 --n=8 --partitions=3 --profiling-duration=1"
 COMMAND = [sys.executable, "-m", "opforge", *FLAGS.split(), "--json=r.jsonl"]
@@ -88,7 +88,7 @@ def test_resume_retries_a_row_whose_worker_was_killed_but_not_one_that_crashed(c
     def stop_at_second_row(worker, rows):
         if rows[0].arguments["m"] == 2:
             os.kill(worker.process.pid, stop)
-            worker.process.join()
+            worker.process.wait()
         submit(worker, rows)
 
     with monkeypatch.context() as patch:

@@ -56,6 +56,8 @@ def test_calls_of_every_pattern_share_a_team_with_the_plain_all_reduce(device):
     """Like calls follow one another, so only the counts tell their letters apart."""
     rng, calls = np.random.default_rng(0), 0
     fused = "one_shot_eager_row_t128_g1", "two_shot_eager_row_t128_g1", "two_shot_eager_row_t256_g2_x4"
+    if device.target.arch >= 90:
+        fused += "one_shot_eager_row_t64_g1_c8", "two_shot_eager_row_t64_g1_c8"
     with Team.local(3, buffer_bytes=64 << 10) as team:
         for config in rng.choice([*fused, "two_shot_block_row_t32_g1", "one_shot_eager", "two_shot_eager"], 24):
             for _ in range(rng.integers(1, 5)):

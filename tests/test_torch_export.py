@@ -1,5 +1,6 @@
 import pytest
 from helpers import exhaustive
+from quantising import same_tensors
 
 import opforge
 
@@ -54,3 +55,27 @@ def test_what_cannot_be_exported_is_named():
 
     with pytest.raises(ValueError, match="stream= cannot be exported"):
         torch.export.export(OnAStream(), (torch.ones(2, 8),))
+
+
+class Recipes(torch.nn.Module):
+    def forward(self, x, offsets):
+        current = opforge.cast_transpose(x, scale="current", offsets=offsets)
+        rows = opforge.quantize_blockwise(x, block="row")
+        mxfp8 = opforge.quantize_blockwise(x, block=(1, 32), scale_layout="torch")
+        # torch cannot save a program that has its packed type.
+        nvfp4 = opforge.epilogue(x, block=(1, 16), scale=300.0, out=torch.empty_like(x[:, :32], dtype=torch.uint8))
+        return current.out_t, current.scale_inv, *rows, *mxfp8, nvfp4.out, nvfp4.scale_inv
+
+
+@pytest.mark.parametrize("strict", [False, exhaustive(True)])
+def test_the_training_recipes_are_saved_with_a_dynamic_number_of_tokens(device, tmp_path, strict):
+    def inputs(tokens):
+        place = "cpu" if device.is_host else "cuda"
+        return torch.randn(tokens, 64, device=place).bfloat16(), torch.tensor([3, tokens], device=place).int()
+
+    sizes = {0: torch.export.Dim("tokens", min=2, max=4096)}, None
+    torch.export.save(
+        torch.export.export(Recipes(), inputs(10), dynamic_shapes=sizes, strict=strict), tmp_path / "p.pt2"
+    )
+    other = inputs(200)
+    assert same_tensors(torch.export.load(tmp_path / "p.pt2").module()(*other), Recipes()(*other))

@@ -15,6 +15,7 @@ _COMMANDS = {
     "show": ("catalog", "Describe an operation, and say which configuration would run."),
     "generate": ("building", "Write stand-alone CUDA files."),
     "build": ("building", "Compile kernels into the cache."),
+    "export": ("exporting", "Write operations as plain C, with no need of Python."),
     "check": ("building", "Compile and verify kernels with no GPU."),
     "profile": ("profiling", "Verify, then time, each configuration on each problem."),
     "tune": ("tuning", "Keep the fastest configurations for calls from Python."),

@@ -15,6 +15,8 @@ from opforge.manifest.compilers import compile_for_gpu
 from opforge.manifest.operation import definition_of, named_configuration
 from opforge.manifest.registry import MANIFEST
 from opforge.profiler.space import Case, arguments_text, make_jobs
+from opforge.profiler.text import aligned
+from opforge.runtime.cards import card_named
 from opforge.runtime.device import open_device
 
 
@@ -37,18 +39,21 @@ def list_command(**options: Any) -> None:
 @click.option("--source", is_flag=True, help="Print the CUDA source and nothing else.")
 @click.option("--layout", type=Path, metavar="FILE.svg", help="Draw which thread touches which element.")
 @click.option("--device", help="A GPU's number, or host.")
+@shared.target_option
 def show_command(name: str, config: str | None, source: bool, layout: Path | None, **options: Any) -> None:
     """Say what an operation computes, list its configurations, and say which would run a problem, and why."""
-    from opforge.cli.display import aligned
-    from opforge.profiler.bench import example_call
-
     operation = MANIFEST.get(name)
     definition = definition_of(operation)
     job, *more = make_jobs([Case([operation], {})], shared.problem_flags(options))
     if more:
         raise ArgumentError("show takes one problem; give each argument one value")
-    problem = definition.problem(**example_call(definition, job.arguments))
-    target = open_device(shared.device_ordinals(options["device"])[0]).target
+    problem = job.checked()
+    if options["target"] and options["device"]:
+        raise ArgumentError("pass --device or --target, not both")
+    if options["target"]:
+        target = card_named(options["target"])
+    else:
+        target = open_device(shared.device_ordinals(options["device"])[0]).target
     choice = tuning.choose(definition, problem, target)
     configuration = choice.configuration if config is None else named_configuration(operation, config)
     if layout:

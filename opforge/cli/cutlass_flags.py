@@ -7,6 +7,7 @@ from opforge.cli import notice
 from opforge.manifest.patterns import matching, split_patterns
 from opforge.manifest.registry import MANIFEST, families
 from opforge.profiler import gemm
+from opforge.profiler.providers import is_registered
 from opforge.profiler.space import NothingToRunError
 
 _OTHER_NAMES = {
@@ -98,7 +99,7 @@ def translate_patterns(patterns: list[str]) -> list[str]:
 def translate_providers(text: str) -> str:
     """A list of idle providers alone is left to be refused, since it asks for nothing that can run."""
     providers = split_patterns(text.lower())
-    kept = [provider for provider in providers if provider not in _IDLE_PROVIDERS]
+    kept = [provider for provider in providers if provider not in _IDLE_PROVIDERS or is_registered(provider)]
     if not kept or kept == providers:
         return text
     notice(f"--providers keeps only {', '.join(kept)}: the others have no such kernels")

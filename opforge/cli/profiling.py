@@ -1,24 +1,21 @@
 """`opforge profile`."""
 
 import sys
-from collections import Counter, defaultdict
 from collections.abc import Callable
-from contextlib import ExitStack
 from typing import Any
 
 import click
 
 from opforge import __version__
 from opforge.cli import options as shared
-from opforge.cli.display import print_problem, progress, say
-from opforge.cli.sweep_files import SweepFiles
-from opforge.cli.sweep_options import Request, read_request, sweep_options
-from opforge.profiler.bench import NOTHING_FINITE
+from opforge.cli.screen import Screen, row_name
+from opforge.cli.sweep_options import devices_of, read_request, sweep_options
+from opforge.profiler import session, summary
 from opforge.profiler.environment import describe_device
+from opforge.profiler.request import Request
 from opforge.profiler.results import BAD, GOOD, Row
 from opforge.profiler.sinks import CsvBlock
-from opforge.profiler.space import NothingToRunError
-from opforge.profiler.sweep import Sweep, why_invalid
+from opforge.profiler.space import NothingToRunError, why_invalid
 from opforge.runtime.device import host_is_forced, open_device, why_no_gpu
 
 
@@ -31,9 +28,9 @@ from opforge.runtime.device import host_is_forced, open_device, why_no_gpu
 def profile_command(**options: Any) -> None:
     """Verify, then time, each configuration on each problem.
 
-    Problem arguments are lists of v, start:end and start:end:step, and all their combinations run. With no --kernels,
-    the core operations run. The exit status is 1 after a wrong result or a failed launch, or if nothing ran.
-    cutlass_profiler's other flags are accepted too.
+    Problem arguments are lists of v, start:end, start:end:step and start:end:xfactor, and all their combinations run.
+    With no --kernels, the core operations run. The exit status is 1 after a wrong result or a failed launch, or if
+    nothing ran. cutlass_profiler's other flags are accepted too.
     """
     request = read_request(options)
     block = _csv_block(options, request)
@@ -53,9 +50,10 @@ def _csv_block(options: dict[str, Any], request: Request) -> CsvBlock | None:
     """Results that are piped, with no file to go to, end in CSV. So do sorted ones."""
     by_rate = options["sort_results_flops_per_sec"]
     by_intensity = options["sort_results_flops_per_byte"]
-    writes_file = options["output"] or options["json_path"] or options["junit_output"]
+    outputs = request.outputs
+    writes_file = outputs.csv or outputs.json or outputs.junit or outputs.report
     is_wanted = by_rate or by_intensity or not (writes_file or sys.stdout.isatty())
-    if not (is_wanted and options["verbose"] and request.reports):
+    if not (is_wanted and options["verbose"] is not False and request.reports):
         return None
     return CsvBlock(request.kinds, list(request.candidates.tags), by_rate=by_rate, by_intensity=by_intensity)
 
@@ -68,10 +66,7 @@ def _serve(options: dict[str, Any], request: Request, keep: Callable[[Row], None
     if options["mode"] == "enumerate":
         click.echo("\n".join(dict.fromkeys(job.operation.name for job in request.jobs)))
         return
-    named = options["device"] if options["devices"] is None else options["devices"]
-    if options["device_info"] and named is None and not (host_is_forced() or why_no_gpu()):
-        named = "all"
-    ordinals = shared.device_ordinals(named, request.shard.local_rank)
+    ordinals = devices_of(options, request)
     for job in request.jobs:
         if reason := why_invalid(job):
             click.echo(f"Warning: {job} is invalid: {reason}", err=True)
@@ -79,72 +74,22 @@ def _serve(options: dict[str, Any], request: Request, keep: Callable[[Row], None
         for device in map(open_device, ordinals):
             click.echo(f"{device.target.name}: {', '.join(f'{k} {v}' for k, v in describe_device(device).items())}")
     elif options["mode"] == "dry_run":
-        target = open_device(ordinals[0]).target
-        for job in request.jobs:
-            for row in request.candidates.rows(job, target):
-                click.echo(_row_name(row))
+        for row in request.rows(open_device(ordinals[0]).target):
+            click.echo(row_name(row))
     elif not request.jobs:
         click.echo(f"Shard {request.shard.index} of {request.shard.count} has no problem to run.", err=True)
     else:
         if None in ordinals and request.reports:
-            cause = "As asked" if named or host_is_forced() else f"No GPU ({why_no_gpu()})"
+            was_asked = options["device"] or options["devices"] or host_is_forced()
+            cause = "As asked" if was_asked else f"No GPU ({why_no_gpu()})"
             click.echo(f"{cause}: running on the host emulator, whose times say nothing of a GPU.", err=True)
-        with ExitStack() as claims:
-            _run(options, request, ordinals, SweepFiles(options, request, claims), keep)
+        with Screen(options, request, keep) as screen:
+            rows = session.run(request, ordinals, screen)
+        _require_success(rows)
 
 
-def _row_name(row: Row) -> str:
-    return f"{row.operation} {row.problem_text} {row.label} {row.cache}"
-
-
-def _run(
-    options: dict[str, Any],
-    request: Request,
-    ordinals: list[int | None],
-    files: SweepFiles,
-    keep: Callable[[Row], None],
-) -> None:
-    counts = Counter[str]()
-    statuses = Counter[str]()
-    unprinted: dict[Any, list[Row]] = defaultdict(list)
-    reason = ""
-
-    def record(row: Row, resumed: bool) -> None:
-        nonlocal reason
-        if request.reports:
-            files.add(row, resumed=resumed)
-        keep(row)
-        counts[row.disposition] += 1
-        statuses[row.status] += 1
-        reason = row.status
-
-    def announce(row: Row) -> None:
-        if options["print_kernel_before_running"] and request.reports:
-            say(f"Running {_row_name(row)}")
-
-    with Sweep(
-        request.jobs, request.candidates, request.settings, ordinals, options["plugins"], options["row_timeout"]
-    ) as sweep:
-        sweep.require_same_conditions(files.resumed, options["json_path"])
-        try:
-            for row in files.resumed:
-                record(row, resumed=True)
-            with progress("Profiling", sweep.row_count(), len(files.resumed)) as advance:
-                for row, ends_job in sweep.run({row.key for row in files.resumed}, announce):
-                    record(row, resumed=False)
-                    advance()
-                    unprinted[row.problem_key].append(row)
-                    if ends_job and (rows := unprinted.pop(row.problem_key)) and options["verbose"] and request.reports:
-                        print_problem(rows, options["top"])
-        finally:
-            files.finish()
-    if statuses[NOTHING_FINITE] and request.reports:
-        click.echo(f"Warning: in {statuses[NOTHING_FINITE]} of {counts.total()} rows, {NOTHING_FINITE}.", err=True)
-    summary = ", ".join(f"{count} {disposition}" for disposition, count in counts.items())
-    if any(counts[disposition] for disposition in BAD):
-        raise click.ClickException(summary)
-    if not any(counts[disposition] for disposition in GOOD):
-        raise NothingToRunError(f"nothing ran ({summary}): {reason}")
-    if options["verbose"] and request.reports:
-        resumed = f" ({len(files.resumed)} from the earlier run)" if files.resumed else ""
-        say(f"\n{summary}{resumed}. * marks the default configuration.")
+def _require_success(rows: list[Row]) -> None:
+    if any(row.disposition in BAD for row in rows):
+        raise click.ClickException(summary.tally(rows))
+    if not any(row.disposition in GOOD for row in rows):
+        raise NothingToRunError(f"nothing ran ({summary.tally(rows)}): {rows[-1].status if rows else ''}")

@@ -7,14 +7,15 @@ from statistics import median
 
 import click
 
-from opforge.cli.display import aligned, say
+from opforge.cli.display import say
 from opforge.cli.options import EXISTING_FILE, Amount
 from opforge.errors import ArgumentError
-from opforge.manifest.files import replace_file
 from opforge.profiler.compare import Comparison, broken_rows, compare
 from opforge.profiler.repeats import conditions, on_last_source
+from opforge.profiler.report import write_report
 from opforge.profiler.results import BAD, Row, is_result_file, read_results
 from opforge.profiler.space import NothingToRunError
+from opforge.profiler.text import aligned
 
 
 @click.command("compare")
@@ -129,12 +130,10 @@ def _describe(row: Row) -> str:
 @click.argument("files", nargs=-1, required=True, type=EXISTING_FILE)
 @click.option("--output", required=True, type=Path, metavar="FILE.html", help="The page to write.")
 def report_command(files: tuple[Path, ...], output: Path) -> None:
-    """Make one offline HTML page of plots and a sortable table from --json FILES."""
-    from opforge.profiler.report import render_report
-
+    """Make one offline HTML page with a summary, figures and a sortable table from --json FILES."""
     if output.exists() and any(output.samefile(file) for file in files):
         raise ArgumentError(f"--output would overwrite {output}, which is one of the result files")
     if not (rows := read_results(files)):
         raise NothingToRunError("the result files hold no rows")
-    replace_file(output, render_report(rows).encode(errors="xmlcharrefreplace"))
+    write_report(output, rows)
     click.echo(f"Wrote {output}: {len(rows)} rows.")

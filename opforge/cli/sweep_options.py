@@ -1,7 +1,8 @@
 """The flags of `profile` and `tune`, and the sweep that they describe."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,22 +18,21 @@ from opforge.manifest.patterns import split_patterns
 from opforge.profiler.bench import Settings
 from opforge.profiler.gemm import has_types
 from opforge.profiler.inputs import Distribution
-from opforge.profiler.runners import PROVIDERS, require_provider
+from opforge.profiler.providers import MODULES, provider_names, require_provider
+from opforge.profiler.request import DEFAULT, Candidates, Outputs, Request
 from opforge.profiler.space import (
-    Case,
     Job,
     NothingToRunError,
     Shard,
-    by_kind,
+    as_flags_where_alike,
     make_jobs,
     require_configurations,
     select_configurations,
     torchrun_ranks,
 )
-from opforge.profiler.sweep import DEFAULT, Candidates
-from opforge.profiler.testlist import read_testlist
 from opforge.profiler.timing import MOST_LAUNCHES, Schedule
 from opforge.profiler.verify import Leniency
+from opforge.runtime.device import host_is_forced, why_no_gpu
 
 _COUNT = click.IntRange(0, 10**7)
 
@@ -46,8 +46,8 @@ sweep_options = shared.stack(
     click.option("--accumulator-type", metavar="TYPES", help="Take only split-K reductions that add in these types."),
     click.option("--output-type", metavar="TYPES", help="Take only split-K reductions that write these types."),
     shared.patterns("--configs", "Configurations to take; else all. `default` is the one chosen with no tuning."),
-    click.option("--testlist-file", type=shared.EXISTING_FILE, help="CSV: an operation's name, then its arguments."),
-    _option("--providers", str, "opforge", f"Any of {', '.join(PROVIDERS)}."),
+    shared.testlist_option,
+    _option("--providers", str, "opforge", f"Any of {', '.join(MODULES)}, and those that plugins register."),
     _option("--cache", str, "cold", "cold rotates through 3 times L2; warm reuses one buffer. Or both."),
     click.option(
         "--pdl",
@@ -70,6 +70,7 @@ sweep_options = shared.stack(
     _option("--profiling-duration", Amount(600_000), 10, "Milliseconds to time each row for."),
     _option("--min-iterations", _COUNT, 10, "Launches to time, at least, when going by duration."),
     _option("--row-timeout", Amount(), 900, "Seconds after which a row counts as hung, and failed."),
+    boolean("--in-process", False, "Run with no worker process. A fault then ends the sweep, and no row times out."),
     _option("--sleep-duration", Amount(600_000), 0, "Milliseconds to rest before each row."),
     _option(
         "--workspace-count",
@@ -80,6 +81,7 @@ sweep_options = shared.stack(
     _option("--llc-capacity", _COUNT, 0, "L2's size in KiB; 0 asks the device."),
     boolean("--use-cuda-graphs", True, "Time graph replays. Without them, Python's cost counts."),
     boolean("--profiling-enabled", True, "Time each row."),
+    boolean("--floor", True, "Time a plain copy of each problem's bytes too."),
     boolean("--verification-enabled", True, "Verify each row first."),
     _option("--epsilon", Amount(), 0, "Also accept this relative error. 0 holds to the operation's contract."),
     _option("--nonzero-floor", Amount(), 1 / 256, "With --epsilon, smaller results count as this large."),
@@ -96,27 +98,14 @@ sweep_options = shared.stack(
     click.option(
         "--json", "json_path", type=Path, metavar="FILE", help="Write JSON Lines, for compare, report and --resume."
     ),
+    click.option("--report", type=Path, metavar="FILE.html", help="Write the page that `opforge report` makes."),
     boolean("--append", False, "Add to the CSV and JSON files."),
     boolean("--resume", False, "Skip the rows that the --json file already has."),
     click.option("--tags", metavar="COL:VAL,...", default="", help="Leading columns of your own."),
-    boolean("--verbose", True, "Print a table per problem."),
+    boolean("--verbose", None, "Print a table for each problem, in place of a line. If false, print nothing."),
     boolean("--print-kernel-before-running", False, "Name each row as it starts, to find one that hangs."),
-    _option("--top", click.IntRange(min=0), 3, "Configurations per problem on screen; 0 for all."),
+    _option("--top", click.IntRange(min=0), None, "Print those tables, with this many configurations; 0 for all."),
 )
-
-
-@dataclass(frozen=True)
-class Request:
-    jobs: list[Job]
-    candidates: Candidates
-    settings: Settings
-    shard: Shard
-    reports: bool
-    """False on all but the first of ranks that work together, since they all get the same rows."""
-
-    @property
-    def kinds(self) -> list[str]:
-        return list(dict.fromkeys(job.operation.kind for job in self.jobs))
 
 
 def read_request(options: dict[str, Any]) -> Request:
@@ -125,17 +114,17 @@ def read_request(options: dict[str, Any]) -> Request:
     if options["resume"] and not options["json_path"]:
         raise ArgumentError("--resume needs the --json file of the sweep to go on with")
     candidates = Candidates(
-        providers=_words("--providers", translate_providers(options["providers"]), PROVIDERS),
-        configurations=options["configs"],
+        providers=_words("--providers", translate_providers(options["providers"]), provider_names()),
+        configurations=tuple(options["configs"]),
         caches=_words("--cache", options["cache"], ("cold", "warm")),
         pdl=_booleans("--pdl", options["pdl"]) if options["pdl"] is not None else (),
         tags=_tags(options["tags"]),
     )
     for provider in candidates.providers:
         require_provider(provider)
-    cases = _cases(options)
+    cases = shared.selected_cases(options, partial(_of_types, options=options))
     flags = shared.problem_flags(options)
-    jobs = make_jobs(cases, flags)
+    jobs = as_flags_where_alike(make_jobs(cases, flags))
     launched = torchrun_ranks()
     # Under torchrun, a sweep of nothing but collectives runs on all ranks together; any other is shared out.
     together = bool(launched and launched.ranks > 1 and all(definition_of(job.operation).per_rank for job in jobs))
@@ -153,29 +142,19 @@ def read_request(options: dict[str, Any]) -> Request:
         jobs[shard.index :: shard.count],
         candidates,
         settings,
+        Outputs(*(options[name] for name in ("json_path", "output", "junit_output", "report", "append", "resume"))),
         shard,
+        in_process=options["in_process"],
+        row_seconds=options["row_timeout"],
         reports=not (launched and together and launched.rank),
     )
 
 
-def _cases(options: dict[str, Any]) -> list[Case]:
-    path = options["testlist_file"]
-    operations = _of_types(shared.selected_operations(options, core_only=not path), options)
-    if not path:
-        return list(by_kind(operations))
-    rows = read_testlist(path, notice)
-    wanted = set(operations)
-    cases = []
-    for row in rows:
-        if kept := [operation for operation in row.operations if operation in wanted]:
-            cases.append(Case(kept, row.fixed))
-    if not cases:
-        raise NothingToRunError(f"the kernel filters leave no row of {path}")
-    if len(cases) < len(rows):
-        notice(f"{path}: the kernel filters leave out {len(rows) - len(cases)} of {len(rows)} rows")
-    if repeats := len(cases) - len({case.key for case in cases}):
-        notice(f"{path}: rows that give the same problem run once, which saves {repeats} of {len(rows)}")
-    return cases
+def devices_of(options: dict[str, Any], request: Request) -> list[int | None]:
+    named = options["device"] if options["devices"] is None else options["devices"]
+    if options["device_info"] and named is None and not (host_is_forced() or why_no_gpu()):
+        named = "all"
+    return shared.device_ordinals(named, request.shard.local_rank)
 
 
 def _of_types(operations: list[Operation], options: dict[str, Any]) -> list[Operation]:
@@ -225,24 +204,27 @@ def _settings(options: dict[str, Any]) -> Settings:
         seed=options["seed"],
         verify=options["verification_enabled"] and not traces,
         profile=options["profiling_enabled"] and not traces,
+        floor=options["floor"],
         save_workspace=options["save_workspace"],
         save_prefix=f"{options['output']}." if options["output"] else "",
     )
 
 
-def _words(flag: str, text: str, known: Sequence[str]) -> list[str]:
+def _words(flag: str, text: str, known: Sequence[str]) -> tuple[str, ...]:
     words = split_patterns(text.lower())
     if not words or not set(words) <= set(known):
         raise ArgumentError(f"{flag} is {text!r}; use any of {', '.join(known)}")
-    return list(dict.fromkeys(words))
+    return tuple(dict.fromkeys(words))
 
 
-def _booleans(flag: str, text: str) -> list[bool]:
+def _booleans(flag: str, text: str) -> tuple[bool, ...]:
     truths = ("true", "on", "1")
-    return list(dict.fromkeys(word in truths for word in _words(flag, text, (*truths, "false", "off", "0"))))
+    return tuple(dict.fromkeys(word in truths for word in _words(flag, text, (*truths, "false", "off", "0"))))
 
 
-def _tags(text: str) -> dict[str, str]:
+def _tags(text: str | dict[str, str]) -> dict[str, str]:
+    if isinstance(text, dict):
+        return text
     tags: dict[str, str] = {}
     for tag in split_patterns(text):
         name, colon, value = tag.partition(":")

@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from opforge.cli import options as shared
-from opforge.cli.display import aligned, say
+from opforge.cli.display import say
 from opforge.cli.profiling import run_sweep
 from opforge.cli.sweep_options import sweep_options
 from opforge.errors import ArgumentError
@@ -18,8 +18,9 @@ from opforge.manifest import tuning
 from opforge.manifest.tuning import Winner
 from opforge.profiler.results import Row, read_results
 from opforge.profiler.space import NothingToRunError
-from opforge.profiler.sweep import was_killed
+from opforge.profiler.text import aligned
 from opforge.profiler.tune import Age, Evidence, age, is_ours_on_a_gpu, pick_winners
+from opforge.profiler.worker import was_killed
 from opforge.runtime.device import why_no_gpu
 
 

@@ -1,5 +1,6 @@
 """The family contract: all that the manifest, the profiler and the commands know of a family."""
 
+import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -65,15 +66,18 @@ class Entry:
     ranks_along_x: bool = False
     """Blocks that differ in blockIdx.x are a team's ranks, which wait for one another."""
     cluster: int = 1
-    """How many blocks along x run together, and may use common/cluster.cuh. More than one needs sm_90."""
+    """How many blocks run together, and may use common/cluster.cuh. More than one needs sm_90."""
     reads_early: tuple[str, ...] = ()
     """The problem's tensors that it may read before `wait_for_producer()`."""
 
     def __post_init__(self) -> None:
         if not 1 <= self.cluster <= 8:
             raise UnsupportedError(f"a cluster has 1 to 8 blocks, not {self.cluster}")
-        if self.cluster > 1 and self.ranks_along_x:
-            raise UnsupportedError("blocks along x cannot be both a cluster and a team's ranks")
+
+    @property
+    def cluster_axis(self) -> int:
+        """A cluster lies along x, unless the ranks do."""
+        return 1 if self.ranks_along_x else 0
 
 
 @dataclass(frozen=True)
@@ -86,12 +90,15 @@ class Launch:
     """The entry's threads in one dimension, if left out."""
     needs_resident: int = 0
     """Where blocks wait for one another: how many the grid counts on a multiprocessor holding at once."""
+    twins: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    """For a tensor that it touches on other ranks too: the bytes from this rank's to each of theirs."""
 
     def __post_init__(self) -> None:
         if any(extent > limit for extent, limit in zip(self.grid, (2**31 - 1, 65535, 65535), strict=False)):
             raise UnsupportedError(f"the problem needs a grid of {self.grid} blocks, which is past CUDA's limit")
-        if self.entry.cluster > 1 and self.grid[0] % self.entry.cluster:
-            raise UnsupportedError(f"a grid's x must be a multiple of its cluster's {self.entry.cluster} blocks")
+        axis, cluster = self.entry.cluster_axis, self.entry.cluster
+        if cluster > 1 and self.dimensions[axis] % cluster:
+            raise UnsupportedError(f"a grid's {'xy'[axis]} must be a multiple of its cluster's {cluster} blocks")
 
     @property
     def dimensions(self) -> tuple[int, ...]:
@@ -211,6 +218,18 @@ class Definition(ABC):
 
     example: Callable[..., Mapping[str, Any]]
     """A method that turns the values of the family's flags into a call's keywords, with a Tensor for each input."""
+
+    def flag_values(self, problem: Any) -> Mapping[str, Any]:
+        """The flags whose example comes nearest to a problem, for OPFORGE_RECORD. Any that it leaves out are defaults.
+
+        Unless a family says more, they are the named extents that `example` has arguments for.
+        """
+        extents: dict[Any, int] = {}
+        for operand in declared_operands(self) or ():
+            if isinstance(operand, Input | Output | Updated) and operand.shape and operand.name in problem.tensors:
+                extents |= zip(operand.shape, problem.tensors[operand.name].shape, strict=False)
+        flags = inspect.signature(self.example).parameters if hasattr(self, "example") else ()
+        return {name: extents[name] for name in flags if name in extents}
 
     @abstractmethod
     def check_calls(self) -> Iterable[Mapping[str, Any]]:

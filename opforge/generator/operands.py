@@ -100,6 +100,8 @@ class Scalar:
     _: KW_ONLY
     or_array: bool = False
     """It may also come as a one-element array, which the kernel reads on the device."""
+    stand_in: Any = 1
+    """A value that any call may have. torch.compile checks a call with it, since the real one is not yet known."""
 
     def check(self, value: Any, extents: dict[str, int]) -> Any:
         if self.or_array and isinstance(value, Tensor):

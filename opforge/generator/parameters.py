@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from opforge.generator.elements import ElementType, element_type
+from opforge.generator.recording import is_recorded, shown
 
 _UNSIGNED: dict[str, tuple[str, np.dtype]] = {
     "u32": ("unsigned", np.dtype(np.uint32)),
@@ -77,10 +78,17 @@ def _trait(name: str, value: bool | int | ElementType) -> str:
     return f"static constexpr {'int' if type(value) is int else 'bool'} {name} = {str(value).lower()}"
 
 
-def reciprocal(divisor: int, bits: int) -> tuple[int, int]:
+def reciprocal(divisor: Any, bits: int) -> tuple[int, int]:
     """The multiplier and shift with which common/numeric.cuh's `quotient` divides any number below 2^(bits - 1)."""
-    shift = (divisor - 1).bit_length()
-    return -(-(1 << (bits - 1 + shift)) // divisor), shift
+    multiplier = multiplier_of(shown(divisor), bits)
+    if is_recorded(divisor) and divisor > 0:  # As one step, since its parts need more bits than C has.
+        recording = divisor.recording
+        multiplier = recording.step(f"{recording.constant(multiplier_of)}({divisor.expression}, {bits})", multiplier)
+    return multiplier, (divisor - 1).bit_length()
+
+
+def multiplier_of(divisor: int, bits: int) -> int:
+    return -(-(1 << (bits - 1 + (divisor - 1).bit_length())) // divisor)
 
 
 def _round_up(value: int, multiple: int) -> int:

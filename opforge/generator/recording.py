@@ -43,7 +43,9 @@ class _Range:
 class Recording:
     """Numbers record inside its `with` block. Elsewhere, as when a cache has kept one, they are plain values."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, is_portable: bool = False) -> None:
+        self.is_portable = is_portable
+        """Whether it will be printed in C, where no step can call Python."""
         self.scope: dict[str, Any] = {}
         """The objects that the printed text refers to."""
         self._steps: dict[str, str] = {}

@@ -13,6 +13,7 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined, Template, Tem
 
 from opforge.errors import CompileError
 from opforge.generator.contract import Definition, Entry
+from opforge.generator.elements import E2M1
 
 TEMPLATES = Path(__file__).parent.parent / "templates"
 
@@ -28,6 +29,7 @@ class Kernel:
     operation: str = ""
     configuration: str = ""
     unlisted_entry: str = ""
+    holds_e2m1: bool = False
 
     @property
     def selection(self) -> str:
@@ -81,7 +83,8 @@ def kernel(definition: Definition, configuration: Any, entry: Entry) -> Kernel:
         source = _render_alone(definition, configuration, entry)
         namespace, unlisted = _stem_alone(definition, configuration, entry), entry.name
     options = tuple(definition.include_folders), definition.lets_compiler_fuse
-    return Kernel(source, f"{namespace}_{entry.name}", *options, definition.name, str(configuration), unlisted)
+    names = definition.name, str(configuration), unlisted
+    return Kernel(source, f"{namespace}_{entry.name}", *options, *names, holds_e2m1=E2M1 in definition.elements)
 
 
 @cache

@@ -1,12 +1,12 @@
 """What a family knows of an array: its type and layout, never its data or address."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 from typing import Any, NamedTuple
 
 from opforge.errors import ArgumentError, ArgumentTypeError
-from opforge.generator.elements import ElementType, element_type
+from opforge.generator.elements import BYTES, ElementType, element_type
 
 WIDEST_ACCESS = 16
 
@@ -63,6 +63,8 @@ def expect_tensor(name: str, value: object, *elements: ElementType, shape: tuple
     """`value`, if it is an array of one of these types and of this shape; else an error that names the argument."""
     if not isinstance(value, Tensor):
         raise ArgumentTypeError(f"{name} is of type {type(value).__name__}; pass an array")
+    if value.element is BYTES:
+        value = replace(value, element=next((each for each in elements if each.is_tiny_float), BYTES))
     if value.element not in elements:
         expected = " or ".join(dict.fromkeys(element.name for element in elements))
         raise ArgumentTypeError(f"{name} holds {value.element}; this operation takes {expected}")

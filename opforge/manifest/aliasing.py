@@ -16,7 +16,7 @@ def require_writable(call: Call, operands: Sequence[Operand]) -> None:
     arrays = call.arrays
     for name, tensor, written in operands:
         if written and not arrays[name].writable:
-            raise ArgumentError(f"{name} is read-only; pass a writable array, which no JAX array is, or leave it out")
+            raise ArgumentError(f"{name} is read-only; pass a writable array, or leave it out")
         if written and overlaps_itself(tensor):
             raise ArgumentError(
                 f"{name} has strides {tensor.strides}, so its elements overlap; each needs its own place"

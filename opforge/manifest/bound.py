@@ -12,8 +12,8 @@ from opforge.manifest.dispatch import Args, Dispatcher, Keywords, borrowed, must
 from opforge.manifest.form import Form
 from opforge.manifest.printing import printed_plan
 from opforge.manifest.trace import Trace, trace
-from opforge.manifest.tracers import dynamo_is_tracing
-from opforge.runtime.arrays import describe, stream_getter, stream_handle
+from opforge.manifest.tracers import dynamo_is_tracing, is_for_jax
+from opforge.runtime.arrays import describe, describe_all, stream_getter, stream_handle
 from opforge.runtime.releasing import release_after, waiting_room
 
 
@@ -21,6 +21,8 @@ def bind(dispatcher: Dispatcher, args: Args, keywords: Keywords, stream: Any) ->
     if not must_borrow(args, keywords):
         bound = _Bound(trace(Call.of(dispatcher.definition, args, keywords)), stream)
         return partial(bound.launch, bound.values)
+    if is_for_jax(args, keywords) and not all(keywords.get(name) is not None for name in dispatcher.definition.outputs):
+        raise ArgumentTypeError("bind would write one output again and again, which JAX does not allow; use jax.jit")
     handle = None if stream is None else stream_handle(stream)
     with borrowed(dispatcher.definition, args, keywords, handle) as (_, raw_args, raw_keywords):
         traced = trace(Call.of(dispatcher.definition, raw_args, raw_keywords))
@@ -105,8 +107,9 @@ class _Bound:
             weakref.finalize(self, _release, self._other_streams, self.values).atexit = False
 
     def _what_has_changed(self) -> ArgumentError:
-        for name, value, bound, _ in self._arguments:
-            now = describe(name, value)
+        arrays = describe_all({argument.name: argument.value for argument in self._arguments})
+        for name, _, bound, _ in self._arguments:
+            now = arrays.get(name)
             if now and bound and now.address != bound.address:
                 return ArgumentError(f"{name} has other memory than when it was bound; bind again")
             if now != bound:

@@ -11,7 +11,7 @@ from opforge.errors import ArgumentError, ArgumentTypeError, unknown_name
 from opforge.generator import Definition, Scalar
 from opforge.generator.contract import declared_operands
 from opforge.generator.team import TeamMemory
-from opforge.runtime.arrays import describe
+from opforge.runtime.arrays import describe_all
 from opforge.runtime.device import Device, host_is_forced, open_device, why_no_gpu
 from opforge.runtime.libraries.base import Array
 
@@ -36,9 +36,11 @@ class Call:
     @staticmethod
     def of(definition: Definition, args: tuple[Any, ...], keywords: Mapping[str, Any]) -> "Call":
         operands = declared_operands(definition)
+        given = dict(zip(argument_names(definition, args, keywords), (*args, *keywords.values()), strict=True))
+        arrays = describe_all({name: value for name, value in given.items() if name not in LAUNCH_KEYWORDS})
         arguments = []
-        for name, value in zip(argument_names(definition, args, keywords), (*args, *keywords.values()), strict=True):
-            array = None if name in LAUNCH_KEYWORDS else describe(name, value)
+        for name, value in given.items():
+            array = arrays.get(name)
             operand = operands.get(name) if operands and array is None and value is not None else None
             arguments.append(Argument(name, value, array, operand if isinstance(operand, Scalar) else None))
         return Call(definition, tuple(arguments), len(args))
@@ -61,10 +63,13 @@ class Call:
             raise ArgumentTypeError(f"pdl is {pdl!r}; pass True, False or None")
         return None if config is None else named_configuration(self.definition, config), pdl
 
+    def described(self) -> dict[str, Any]:
+        """The arguments by name, with a Tensor for each array."""
+        return {each.name: each.array.tensor if each.array else each.value for each in self.arguments}
+
     def problem(self, replacements: Mapping[str, Any] | None = None) -> Any:
         """The family's view of the call, or its refusal."""
-        given = {each.name: each.array.tensor if each.array else each.value for each in self.arguments}
-        own = {name: value for name, value in given.items() if name not in LAUNCH_KEYWORDS}
+        own = {name: value for name, value in self.described().items() if name not in LAUNCH_KEYWORDS}
         return self.definition.problem(**own | dict(replacements or {}))
 
     def require_one_device(self) -> None:

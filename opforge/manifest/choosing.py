@@ -7,10 +7,12 @@ from typing import Any, TypeVar
 
 from opforge.errors import ArgumentTypeError
 from opforge.generator import element_type
+from opforge.generator.elements import is_bytes
 from opforge.manifest.operation import Operation
 from opforge.manifest.registry import MANIFEST
 from opforge.manifest.tracers import dynamo_is_tracing
-from opforge.runtime.loan import can_borrow, export
+from opforge.runtime.libraries.protocols import export
+from opforge.runtime.loan import can_borrow
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Choices = tuple[Any, ...]
@@ -55,8 +57,11 @@ def optional_dtype(name: str, array: Any) -> Any:
     return None if array is None else dtype_of(name, array)
 
 
-def output_dtype(out_dtype: Any, out: Any) -> Any:
-    return dtype_of("out", out) if out_dtype is None and out is not None else out_dtype
+def output_dtype(out_dtype: Any, out: Any, *, may_be_packed: bool = False, name: str = "out") -> Any:
+    if out_dtype is not None or out is None:
+        return out_dtype
+    dtype = dtype_of(name, out)
+    return "e2m1" if may_be_packed and is_bytes(dtype) else dtype
 
 
 def refuses_unknown_keywords(function: Function) -> Function:

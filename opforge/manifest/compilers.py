@@ -42,7 +42,7 @@ class Cubin:
 def compile_for_gpu(kernel: Kernel, arch: int) -> Cubin:
     def build() -> bytes:
         options = [
-            f"-arch=sm_{arch}",
+            f"-arch=sm_{target}",
             "--std=c++17",
             *(f"--include-path={folder}" for folder in (*kernel.include_folders, nvrtc.headers())),
             "--device-as-default-execution-space",
@@ -56,8 +56,10 @@ def compile_for_gpu(kernel: Kernel, arch: int) -> Cubin:
                 raise CompileError(f"{kernel.symbol} does not compile for sm_{arch}", _errors(log))
         return log.encode() + b"\0" + cubin
 
+    # The conversion to e2m1 is no part of a portable target. A cubin is for one architecture anyway, so it takes "a".
+    target = f"{arch}a" if kernel.holds_e2m1 and arch >= 100 else arch
     source = f"{kernel.selection}#line 1\n{kernel.source}"
-    key = f"nvrtc {nvrtc.version()} {arch} {kernel.include_folders} {kernel.lets_compiler_fuse}\n{source}"
+    key = f"nvrtc {nvrtc.version()} {target} {kernel.include_folders} {kernel.lets_compiler_fuse}\n{source}"
     report, _, code = cached(key, build).partition(b"\0")
     return Cubin(code, report.decode())
 

@@ -5,16 +5,17 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from opforge.errors import ArgumentError
 from opforge.generator import Definition
 from opforge.generator.contract import declared_operands
 from opforge.generator.team import TeamMemory
-from opforge.manifest import tuning
 from opforge.manifest.call import Call, argument_names
 from opforge.manifest.form import Form, identity
 from opforge.manifest.printing import PrintedPlan, printed_plan
+from opforge.manifest.stamp import recent_stamp, stamp
 from opforge.manifest.trace import trace
-from opforge.manifest.tracers import torch_is_exporting
-from opforge.runtime.arrays import describe, library_of, stream_getter, stream_handle
+from opforge.manifest.tracers import is_for_jax, is_jax_array, torch_is_exporting
+from opforge.runtime.arrays import describe_all, library_of, stream_getter, stream_handle
 from opforge.runtime.device import host_is_forced
 from opforge.runtime.loan import Loan, can_borrow
 
@@ -45,6 +46,10 @@ class Dispatcher:
             if result is not None:
                 self._run_latest_form = form.run
                 return result
+        if is_for_jax(args, keywords):
+            from opforge.jax import call
+
+            return call(self, args, keywords)
         if torch_is_exporting():
             from opforge.torch import exported_call
 
@@ -105,7 +110,7 @@ def _settings(call: Call) -> list[Callable[[], Hashable]]:
     settings: list[Callable[[], Hashable]] = [host_is_forced] if on_host else []
     # A team's ranks would notice a new table at different calls, and then disagree.
     if not any(isinstance(array.tensor, TeamMemory) for array in arrays):
-        settings.append(tuning.table_stamp if on_host else tuning.recent_table_stamp)
+        settings.append(stamp if on_host else recent_stamp)
     return settings
 
 
@@ -120,12 +125,14 @@ def borrowed(
     """The arguments, with raw memory in place of each array that must be borrowed."""
     names = argument_names(definition, args, keywords)
     given = dict(zip(names, (*args, *keywords.values()), strict=True))
-    arrays = {name: array for name, value in given.items() if (array := describe(name, value))}
+    arrays = describe_all(given)
     if stream is None:
         ordinal = next((array.ordinal for array in arrays.values() if array.ordinal is not None), None)
         stream = stream_getter(arrays)(ordinal)
     with Loan(stream) as loan:
         for name, value in given.items():
             if name not in arrays and can_borrow(value):
+                if definition.writes(name) and is_jax_array(value):
+                    raise ArgumentError(f"{name} is read-only, as every JAX array is; leave it out")
                 given[name] = loan.borrow(name, value, is_written=definition.writes(name))
         yield loan, tuple(given[name] for name in names[: len(args)]), {name: given[name] for name in keywords}

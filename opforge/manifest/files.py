@@ -1,7 +1,10 @@
-"""Whole-file writes that a crash or a full disk cannot leave half done."""
+"""Writes that a crash, a full disk or another process cannot leave half done."""
 
+import fcntl
 import os
 import secrets
+from contextlib import suppress
+from io import FileIO
 from pathlib import Path
 
 
@@ -18,3 +21,18 @@ def replace_file(path: Path, content: bytes) -> None:
         raise OSError(error.errno, error.strerror, str(path)) from None
     finally:
         draft.unlink(missing_ok=True)
+
+
+def open_locked(path: Path, lock: int = fcntl.LOCK_EX) -> FileIO:
+    """Opens for appending. If the file is replaced or removed while this waits for its lock, it takes the new one."""
+    while True:
+        file = FileIO(path, "a+")
+        try:
+            fcntl.flock(file, lock)
+        except BaseException:
+            file.close()
+            raise
+        with suppress(FileNotFoundError):
+            if os.path.samestat(os.fstat(file.fileno()), path.stat()):
+                return file
+        file.close()

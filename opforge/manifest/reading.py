@@ -45,6 +45,7 @@ class Reading:
             else:
                 self._tests.append(f"type(v{index}) is {self._constant(type(argument.value))}")
                 (self._add_scalar if argument.scalar else self._add_option)(index, argument)
+        self._add_holdings()
         self.variables += self.varying
 
     def lines(self) -> list[str]:
@@ -89,6 +90,13 @@ class Reading:
                 arrays.tests.append(f"not {condition}")
             elif not refusal.is_fixed:
                 self._refusals.append(condition)
+
+    def _add_holdings(self) -> None:
+        arrays = {index: argument.array for index, argument in enumerate(self.call.arguments) if argument.array}
+        addresses = ", ".join(f"a{index}" for index in arrays)
+        for index, array in arrays.items():
+            if array.library.holdings:
+                self._key.append(array.library.holdings.format(x=f"v{index}", addresses=addresses))
 
     def _add_sizes(self, expression: str, sizes: dict[str, int], tests: list[str]) -> list[int | None]:
         """Gives those that every call of this form has, and None for the others."""

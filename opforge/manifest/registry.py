@@ -6,7 +6,7 @@ from dataclasses import replace
 from weakref import WeakSet
 
 from opforge.errors import ArgumentError, ArgumentTypeError, unknown_name
-from opforge.families import BUILT_IN, YIELDING
+from opforge.families import BUILT_IN, is_built_in, yields
 from opforge.generator import Family
 from opforge.manifest.operation import Operation, give_up_name
 from opforge.manifest.patterns import matches, split_patterns
@@ -30,9 +30,9 @@ class Manifest:
             raise ArgumentTypeError(f"family is {family!r}; pass an opforge.generator.Family")
         with self._lock:
             holder = self._families.get(family.kind)
-            if holder and not _yields(holder, family.kind):
+            if holder and not yields(holder, family.kind):
                 raise ArgumentError(f"the kind {family.kind!r} is already taken")
-            taken = {name for name, held in self._refresh().items() if not _yields(self._families[held.kind], name)}
+            taken = {name for name, held in self._refresh().items() if not yields(self._families[held.kind], name)}
             for name in (family.kind, *(definition.name for definition in family.definitions())):
                 if not re.fullmatch(r"[a-z][a-z0-9_]*", name):
                     raise ArgumentError(f"{name!r} cannot be a name; use lower-case letters, digits and underscores")
@@ -101,17 +101,9 @@ class Manifest:
     def _relist(self, word: str) -> None:
         with self._lock:
             for name, operation in list(self._operations.items()):
-                if f"_{word}_" in name and _is_built_in(self._families[operation.kind]):
+                if f"_{word}_" in name and is_built_in(self._families[operation.kind]):
                     self._drop(name)
             self._refresh()
-
-
-def _is_built_in(family: Family) -> bool:
-    return any(family.definitions is ours.definitions for ours in BUILT_IN)
-
-
-def _yields(family: Family, name: str) -> bool:
-    return _is_built_in(family) and YIELDING.fullmatch(name) is not None
 
 
 _MANIFESTS: WeakSet[Manifest] = WeakSet()

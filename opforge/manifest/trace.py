@@ -1,7 +1,8 @@
 """Checks and plans a call on recorded numbers, so that the plan serves every call that passes its guards.
 
 The argument at position i has these variables: v{i} itself, a{i} its address, n{i}_{axis} and s{i}_{axis} its extents
-and strides, and x{i} its value as a run-time scalar. Those that are `varying` are recorded, and the rest are constants.
+and strides, g{i} its alignment, and x{i} its value as a run-time scalar. Those that are `varying` are recorded, and
+the rest are constants.
 """
 
 from collections.abc import Collection
@@ -12,7 +13,7 @@ from opforge.errors import UnsupportedError
 from opforge.generator import Plan, Tensor, element_type
 from opforge.generator.recording import Recording, pinned, shown
 from opforge.generator.scalars import number
-from opforge.manifest import loader, tuning
+from opforge.manifest import loader, tuning, workload
 from opforge.manifest.aliasing import InPlace, require_writable
 from opforge.manifest.call import Call
 from opforge.runtime.device import Device, Operand
@@ -33,20 +34,20 @@ class Trace:
     """The outputs that the caller left out, then any scratch."""
 
 
-def trace(call: Call, varying: Collection[str] = ()) -> Trace:
+def trace(call: Call, varying: Collection[str] = (), *, is_portable: bool = False) -> Trace:
     if varying:
         try:
-            return _trace(call, varying, pins=False)
+            return _trace(call, varying, is_portable, pins=False)
         except Exception:
             # The call is wrong, and plain numbers will say so; or the family needs plain numbers.
             pass
-    return _trace(call, varying, pins=True)
+    return _trace(call, varying, is_portable, pins=True)
 
 
-def _trace(call: Call, varying: Collection[str], *, pins: bool) -> Trace:
+def _trace(call: Call, varying: Collection[str], is_portable: bool, *, pins: bool) -> Trace:
     definition = call.definition
     configuration, pdl = call.launch_options()
-    with Recording() as recording:
+    with Recording(is_portable=is_portable) as recording:
         recorded = _Inputs(recording, varying, pins).of(call)
         problem = call.problem(recorded)
         device = call.device()
@@ -62,7 +63,11 @@ def _trace(call: Call, varying: Collection[str], *, pins: bool) -> Trace:
         if plan.scratch_bytes:
             missing.append(Operand("scratch", Tensor.dense("s8", (plan.scratch_bytes,)), True))
         in_place = definition.in_place_for(problem)
+        if is_recording := workload.is_recording(call):
+            definition.problem_class(problem)  # Leaves guards, so that a call of another class comes here too.
     pdl = loader.uses_pdl(device.target, pdl)
+    if is_recording:
+        workload.record(call, configuration, plan)
     return Trace(call, recording, device, configuration, plan, pdl, in_place, given, missing)
 
 
@@ -90,7 +95,7 @@ class _Inputs:
 
     def _tensor(self, index: int, array: Array) -> Tensor:
         tensor = array.tensor
-        if not any(name.startswith((f"n{index}_", f"s{index}_")) for name in self.varying):
+        if not any(name.startswith((f"n{index}_", f"s{index}_")) or name == f"g{index}" for name in self.varying):
             return tensor
         shape = []
         for axis, extent in enumerate(tensor.shape):
@@ -105,7 +110,8 @@ class _Inputs:
                 # Always so here. The comparison leaves a guard, which turns away misaligned strides.
                 strides[axis] = stride // unit if stride % unit == 0 else 0
                 dense_stride = stride * shape[axis]
-        return Tensor(tensor.element, tuple(shape), tuple(strides), tensor.alignment)
+        alignment = self._size(f"g{index}", tensor.alignment, [])
+        return Tensor(tensor.element, tuple(shape), tuple(strides), alignment)
 
     def _size(self, name: str, value: int, lookalikes: list[Any]) -> Any:
         if name not in self.varying:

@@ -7,7 +7,6 @@ import warnings
 from collections.abc import Callable, Hashable, Sequence
 from functools import lru_cache
 from pathlib import Path
-from time import monotonic
 from typing import Any, NamedTuple
 
 from opforge.errors import ArgumentError
@@ -17,7 +16,6 @@ from opforge.manifest.files import replace_file
 from opforge.manifest.records import read_record
 
 FORMAT, VERSION = "opforge-tuning", 1
-SECONDS_BETWEEN_LOOKS = 0.005
 
 
 class Winner(NamedTuple):
@@ -136,19 +134,6 @@ def _entries(definition: Definition, target: Target) -> dict[str, Winner]:
 def table_stamp() -> Hashable:
     """Changes whenever the table that calls go by does."""
     return os.environ.get("OPFORGE_TUNING"), _file_stamp(table_path())
-
-
-_recent_stamp: Hashable = None
-_recent_until = 0.0
-
-
-def recent_table_stamp() -> Hashable:
-    """The same, at most a few milliseconds old: asking the file system takes as long as a launch."""
-    global _recent_stamp, _recent_until
-    if monotonic() > _recent_until:
-        _recent_stamp = hash(table_stamp())
-        _recent_until = monotonic() + SECONDS_BETWEEN_LOOKS
-    return _recent_stamp
 
 
 def _file_stamp(path: Path) -> Hashable:

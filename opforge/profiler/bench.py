@@ -12,22 +12,21 @@ import numpy as np
 from opforge.errors import ArgumentError, ArgumentTypeError, OpforgeError, UnsupportedError
 from opforge.generator import Definition, Problem, render
 from opforge.generator.team import TeamMemory
-from opforge.manifest import loader
+from opforge.manifest import loader, tuning
 from opforge.manifest.compilers import compile_for_gpu
 from opforge.manifest.operation import definition_of
 from opforge.manifest.registry import MANIFEST
-from opforge.profiler import environment
-from opforge.profiler.floor import STREAM
+from opforge.profiler import environment, providers
+from opforge.profiler.floor import Floors
 from opforge.profiler.inputs import Distribution
 from opforge.profiler.results import Row
 from opforge.profiler.runners import Runner, kernel_runner, library_runner
-from opforge.profiler.timing import GpuTimer, HostTimer, Schedule
+from opforge.profiler.space import example_call
+from opforge.profiler.timing import Schedule, Timer, Timing, Trial, timer_for
 from opforge.profiler.verify import Leniency, find_fault
 from opforge.profiler.workspace import Workspace, traffic
 from opforge.runtime.device import Device
 
-# Wide, so that the floor's kernels move bits as varied as real data's.
-_FLOOR_DATA = Distribution("uniform", {"min": -2e9, "max": 2e9})
 NOTHING_FINITE = "every output is infinite or NaN, which verifies nothing; try smaller inputs or scalars"
 
 
@@ -55,16 +54,6 @@ class Settings:
         }
 
 
-def example_call(definition: Definition, arguments: Mapping[str, Any]) -> Mapping[str, Any]:
-    # JSON has no complex numbers, so rows hold them as text.
-    return definition.example(
-        **{
-            name: complex(value) if isinstance(value, str) and re.fullmatch(r"[-+\d.e]+j", value) else value
-            for name, value in arguments.items()
-        }
-    )
-
-
 def call_of(row: Row) -> tuple[Definition, Mapping[str, Any]]:
     definition = definition_of(MANIFEST.get(row.operation))
     return definition, example_call(definition, row.arguments)
@@ -73,10 +62,9 @@ def call_of(row: Row) -> tuple[Definition, Mapping[str, Any]]:
 class Bench:
     def __init__(self, device: Device, settings: Settings) -> None:
         self.device, self.settings = device, settings
-        timer = GpuTimer if settings.profile and not device.is_host else HostTimer
-        self.timer = timer(device, settings.schedule)
+        self.timer = (timer_for if settings.profile else Timer)(device, settings.schedule)
+        self.floors = Floors(self.timer)
         self.facts = environment.describe_device(device)
-        self._floors: dict[tuple[int, int, str, bool], float] = {}
 
     def measure(self, rows: Sequence[Row]) -> Iterator[Row]:
         """Fills in rows that share an operation and its arguments, in their order."""
@@ -95,21 +83,26 @@ class Bench:
         copies = self.timer.copies(read + written) if "cold" in floors else 1
         workspace = self._workspace(definition, rows[0].arguments, copies)
         labels = {"ranks": ranks} if (ranks := self._ranks_are(problem)) else {}
-        default = None
+        default = tuned = None
         with suppress(UnsupportedError):
             default = str(definition.choose(problem, self.device.target).configuration)
+            tuned = str(tuning.tuned_or_default(definition, problem, self.device.target))
         verdicts: dict[tuple[str, str, bool], tuple[Runner, str | None]] = {}
         for row in rows:
             row.bytes, row.flops, row.floor_ms = read + written, definition.flops(problem), floors[row.cache]
             row.bytes_written, row.problem_class = written, definition.problem_class(problem)
             row.environment = row.environment | labels
-            row.is_default = row.provider == "opforge" and row.configuration == default
+            row.is_default = row.is_ours and row.configuration == default
+            if tuned != default:
+                row.environment["tuned"] = tuned
             try:
                 self._measure_row(workspace, row, verdicts)
             except UnsupportedError as error:
                 row.disposition, row.status = "not_supported", str(error)
             except Exception as error:  # A peer may raise anything, and the sweep goes on.
                 row.disposition, row.status = "failed", str(error) or type(error).__name__
+            if providers.is_registered(row.provider) and self.device.is_alive():
+                workspace.restore_inputs()
             yield row
 
     def _call(self, definition: Definition, arguments: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -143,11 +136,11 @@ class Bench:
             row.disposition, row.status = "incorrect", fault
             return
         if self.settings.profile and workspace.outputs and row.bytes:
-            timing = self.timer.time(run, workspace.copies, row.bytes, row.cache == "cold")
+            trial = self.timer.try_out(run) if providers.is_registered(row.provider) else None
+            timing = self.timer.time(run, workspace.copies, row.bytes, row.cache == "cold", trial)
             for peers in workspace.teams.values():
                 peers.check()  # A failed team's kernels are quick.
-            row.runtime_ms, row.noise, row.samples = timing
-            row.environment = row.environment | ({} if self.device.is_host else environment.clocks(self.device))
+            enter_timing(row, self.device, timing, trial)
         row.disposition = "passed" if self.settings.verify else "not_verified"
         if self.settings.verify and _has_nothing_finite(workspace):
             row.disposition, row.status = "not_verified", NOTHING_FINITE
@@ -181,25 +174,24 @@ class Bench:
             loader.load(self.device, kernels)
 
     def _floor(self, read: int, written: int, cache: str, pdl: bool) -> float | None:
-        if self.device.is_host or not (self.settings.profile and self.settings.floor and written):
-            return None
-        if (key := (read, written, cache, pdl)) not in self._floors:
-            loader.load(self.device, [k for c in STREAM.configurations for k in render.kernels(STREAM, c)])
-            copies = self.timer.copies(read + written) if cache == "cold" else 1
-            workspace = Workspace(self.device, STREAM, STREAM.example(read, written), copies, _FLOOR_DATA)
-            self._floors[key] = min(
-                self.timer.time(
-                    kernel_runner(workspace, STREAM, c, pdl), copies, read + written, cache == "cold"
-                ).runtime_ms
-                for c in STREAM.configurations
-            )
-        return self._floors[key]
+        is_wanted = self.settings.profile and self.settings.floor
+        return self.floors.milliseconds(read, written, cache == "cold", pdl) if is_wanted else None
+
+
+def enter_timing(row: Row, device: Device, timing: Timing, trial: Trial | None) -> None:
+    row.runtime_ms, row.noise, row.samples = timing
+    if not device.is_host:
+        row.environment = row.environment | environment.clocks(device)
+    if trial and trial.why_not_captured:
+        row.status = f"timed with events, so Python's cost counts: {trial.why_not_captured}"
 
 
 def _subject(definition: Definition, row: Row) -> Any:
     """What a row runs: a definition and its configuration, or a library's function."""
     if row.provider == "opforge":
         return definition, next(c for c in definition.configurations if str(c) == row.configuration)
+    if providers.is_registered(row.provider):
+        return providers.registered_peer(row.provider, row.kind, row.operation)
     peer = definition.peer(row.provider)
     return (peer, peer.configurations[0]) if isinstance(peer, Definition) else peer
 

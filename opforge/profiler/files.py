@@ -10,6 +10,7 @@ from itertools import count
 from pathlib import Path
 
 from opforge.errors import ArgumentError
+from opforge.manifest.files import open_locked
 
 # A sweep that is ending holds its claim alone for an instant, which must not turn away one that is starting.
 _CLAIM_TRIES, _SECONDS_BETWEEN_TRIES = 5, 0.05
@@ -20,21 +21,6 @@ def require_writable(path: Path) -> None:
         raise ArgumentError(f"{path} is not a regular file")
     if not os.access(path if path.exists() else path.parent, os.W_OK):
         raise ArgumentError(f"{path} cannot be written; does its folder exist?")
-
-
-def open_locked(path: Path, lock: int = fcntl.LOCK_EX) -> FileIO:
-    """Opens for appending. If the file is replaced or removed while this waits for its lock, it takes the new one."""
-    while True:
-        file = FileIO(path, "a+")
-        try:
-            fcntl.flock(file, lock)
-        except BaseException:
-            file.close()
-            raise
-        with suppress(FileNotFoundError):
-            if os.path.samestat(os.fstat(file.fileno()), path.stat()):
-                return file
-        file.close()
 
 
 @contextmanager

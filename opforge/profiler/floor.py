@@ -1,75 +1,32 @@
-"""The plain streaming kernels whose best time is a problem's floor."""
+"""A problem's floor: the best time of plain kernels that read and write as many bytes."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from functools import cache
-from typing import Any, NamedTuple
+from opforge.profiler.inputs import Distribution
+from opforge.profiler.runners import kernel_runner
+from opforge.profiler.streaming import STREAM, load_streaming_kernels
+from opforge.profiler.timing import Timer
+from opforge.profiler.workspace import Workspace
 
-from tensor_layouts import Layout
-
-from opforge.generator import Definition, Entry, Field, Launch, Parameters, Plan, Problem, Target, Tensor, TVTiler
-
-_WORD_BYTES, _WORDS_PER_LINE = 16, 8
-_PARAMETERS = Parameters(
-    "Arguments",
-    [
-        Field.value("read_words", "s64"),
-        Field.value("write_words", "s64"),
-        Field.pointer("in", "s32"),
-        Field.pointer("out", "s32", writable=True),
-        Field.value("words_per_block", "s32"),
-    ],
-)
+# Wide, so that these kernels move bits as varied as real data's.
+_DATA = Distribution("uniform", {"min": -2e9, "max": 2e9})
 
 
-class Streaming(NamedTuple):
-    threads: int
-    accesses: int
-    streaming: bool
+class Floors:
+    def __init__(self, timer: Timer) -> None:
+        self.timer = timer
+        self._measured: dict[tuple[int, int, bool, bool], float] = {}
 
-    def __str__(self) -> str:
-        return f"t{self.threads}_a{self.accesses}{'_cs' if self.streaming else ''}"
+    def milliseconds(self, read: int, written: int, cold: bool, pdl: bool) -> float | None:
+        if self.timer.device.is_host or not written:
+            return None
+        key = read, written, cold, pdl
+        if key not in self._measured:
+            self._measured[key] = self._measure(*key)
+        return self._measured[key]
 
-
-class Stream(Definition):
-    name = "stream"
-    template = "stream.cu.j2"
-    elements = ()
-    configurations = (
-        Streaming(256, 4, False),
-        Streaming(256, 8, False),
-        Streaming(128, 1, True),
-        Streaming(256, 2, True),
-        Streaming(256, 4, True),
-        Streaming(256, 8, True),
-    )
-
-    def entries(self, configuration: Streaming) -> Sequence[Entry]:
-        return (Entry("kernel", "stream", _PARAMETERS, configuration.threads, waits=True, resident_blocks=1),)
-
-    def tilers(self, configuration: Streaming) -> Mapping[str, TVTiler]:
-        return {"load": _tiler(configuration.threads, configuration.accesses)}
-
-    def problem(self, data: Tensor, out: Tensor) -> Problem:
-        return Problem({"data": data, "out": out})
-
-    def example(self, read_bytes: int, write_bytes: int) -> Mapping[str, Any]:
-        words = {"data": -(-read_bytes // _WORD_BYTES), "out": max(-(-write_bytes // _WORD_BYTES), 1)}
-        return {name: Tensor.dense("s32", (count, 4)) for name, count in words.items()}
-
-    def check_calls(self) -> Iterator[Mapping[str, Any]]:
-        yield from ()
-
-    def plan(self, configuration: Streaming, problem: Problem, target: Target) -> Plan:
-        read, write = (problem.tensors[name].shape[0] for name in ("data", "out"))
-        blocks = -(-max(read, write) // (configuration.threads * configuration.accesses))
-        share = -(-write // (blocks * _WORDS_PER_LINE)) * _WORDS_PER_LINE
-        arguments = {"in": "data", "out": "out", "read_words": read, "write_words": write, "words_per_block": share}
-        return Plan([Launch(self.entries(configuration)[0], (blocks,), arguments)])
-
-
-@cache
-def _tiler(threads: int, accesses: int) -> TVTiler:
-    return TVTiler(Layout((threads, accesses), (1, threads)), threads * accesses)
-
-
-STREAM = Stream()
+    def _measure(self, read: int, written: int, cold: bool, pdl: bool) -> float:
+        device, nbytes = self.timer.device, read + written
+        load_streaming_kernels(device, STREAM.configurations)
+        copies = self.timer.copies(nbytes) if cold else 1
+        workspace = Workspace(device, STREAM, STREAM.example(read, written), copies, _DATA)
+        runners = [kernel_runner(workspace, STREAM, each, pdl) for each in STREAM.configurations]
+        return min(self.timer.time(run, copies, nbytes, cold).runtime_ms for run in runners)

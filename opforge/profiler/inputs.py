@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from opforge.errors import ArgumentError
+from opforge.families.quantise import saturate
+from opforge.generator.elements import E2M1, E8M0
 from opforge.manifest.loader import core_count
 
 _DEFAULTS = {
@@ -59,12 +61,13 @@ class Distribution:
         """In chunks that are seeded one by one, so that memory stays small and any number of threads agree."""
         flat = flat.view(flat.real.dtype) if flat.dtype.kind == "c" else flat
         precision = np.float64 if flat.itemsize == 8 else np.float32
+        packed = E2M1.packed if flat.dtype == E2M1.dtype else 1
 
         def fill_chunk(start: int) -> None:
             chunk = flat[start : start + _CHUNK]
             with np.errstate(all="ignore"):
-                values = self._draw(np.random.default_rng([*seed, start]), start, chunk.size, precision)
-                chunk[:] = values > 0 if flat.dtype == bool else np.rint(values) if flat.dtype.kind == "i" else values
+                rng = np.random.default_rng([*seed, start])
+                chunk[:] = _fit(self._draw(rng, start * packed, chunk.size * packed, precision), flat.dtype)
 
         with ThreadPoolExecutor(core_count()) as pool:
             list(pool.map(fill_chunk, range(0, flat.size, _CHUNK)))
@@ -81,3 +84,14 @@ class Distribution:
             steps = 2.0 ** int(settings["scale"])
             values = np.rint(values * steps) / steps
         return values
+
+
+def _fit(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """Ready to be assigned to an array of this type."""
+    if dtype == E2M1.dtype:
+        return saturate(values, E2M1)
+    if dtype == E8M0.dtype:  # It has neither a sign nor a zero.
+        return np.where(values == 0, 1, abs(values))
+    if dtype.kind == "b":
+        return values > 0
+    return np.rint(values) if dtype.kind == "i" else values

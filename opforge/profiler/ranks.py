@@ -12,21 +12,25 @@ import numpy as np
 from opforge.errors import UnsupportedError
 from opforge.generator import Definition, Problem, Tensor
 from opforge.generator.interval import Interval, Tolerance
-from opforge.generator.team import TeamMemory
+from opforge.generator.team import HEAP_BYTES, TeamMemory
 from opforge.manifest.registry import MANIFEST
-from opforge.profiler.bench import Bench, Settings, example_call
+from opforge.profiler.bench import Bench, Settings
 from opforge.profiler.inputs import Distribution
 from opforge.profiler.results import Row
 from opforge.profiler.runners import Runner, library_runner
-from opforge.profiler.timing import HostTimer
-from opforge.profiler.workspace import TEAM_TIMEOUT, Workspace
-from opforge.runtime.device import Device, open_device
+from opforge.profiler.space import example_call
+from opforge.profiler.timing import Timer
+from opforge.profiler.workspace import TEAM_TIMEOUT, Slots, Workspace
+from opforge.runtime.device import Buffer, Device, open_device
 from opforge.runtime.peers import Peers
 from opforge.teams import Team
 from opforge.teams.joining import require_torch
 
+# Cold timing takes two copies or more of each array. Only a run with arrays in the heap allocates it.
+_BENCH_HEAP_BYTES = 2 << 30
 
-def join_torchrun(device: Device, transport: str | None = None) -> Team:
+
+def join_torchrun(device: Device, transport: str | None = None, heap_bytes: int = HEAP_BYTES) -> Team:
     """The team of all ranks. With a GPU each, the group is NCCL's too, for when they share no memory."""
     torch = require_torch("running under torchrun")
     has_own_gpu = not device.is_host and torch.cuda.device_count() >= int(os.environ.get("LOCAL_WORLD_SIZE", 1))
@@ -38,7 +42,7 @@ def join_torchrun(device: Device, transport: str | None = None) -> Team:
     torch.distributed.init_process_group(backend, timeout=timedelta(seconds=10 * TEAM_TIMEOUT))
     if device.is_host and transport is None:
         transport = "process_group"
-    return Team.from_process_group(timeout=TEAM_TIMEOUT, transport=transport)
+    return Team.from_process_group(timeout=TEAM_TIMEOUT, heap_bytes=heap_bytes, transport=transport)
 
 
 def from_all_ranks(value: Any) -> list[Any]:
@@ -58,6 +62,14 @@ class RankWorkspace(Workspace):
 
     def _peers(self, layout: TeamMemory) -> Peers | None:
         return self.team._seat.peers if self.team._seat else None
+
+    def _slots(self, name: str, tensor: Tensor) -> Slots:
+        is_in_heap = name in dict(self.call["team"].places)
+        return Slots(self.device, tensor, self.copies, self._allocate_in_heap if is_in_heap else None)
+
+    def _allocate_in_heap(self, nbytes: int) -> Buffer:
+        array = self.team.empty(nbytes, "s8")
+        return Buffer(array.data_ptr(), array)
 
     def _fill(self, name: str, span: np.ndarray, distribution: Distribution, seed: tuple[int, int]) -> None:
         self.inputs[name][...] = self._share(name, self.whole.inputs[name])
@@ -87,10 +99,10 @@ class RanksBench(Bench):
     """Every rank gets the same rows, with the slowest rank's times."""
 
     def __init__(self, device: Device, settings: Settings) -> None:
-        self.team = join_torchrun(device)
+        self.team = join_torchrun(device, heap_bytes=_BENCH_HEAP_BYTES)
         super().__init__(device, settings)
         if self.team._seat is None:
-            self.timer = HostTimer(device, settings.schedule)
+            self.timer = Timer(device, settings.schedule)
         self.timer.of_all_ranks = from_all_ranks
         self.layout = (self.team._seat or self.team._fallback).layout
 
@@ -104,7 +116,8 @@ class RanksBench(Bench):
             )
 
     def _call(self, definition: Definition, arguments: Mapping[str, Any]) -> Mapping[str, Any]:
-        call = dict(example_call(definition, arguments), team=self.layout)
+        call = dict(example_call(definition, arguments))
+        call["team"] = self.layout.as_if_holding(dict(call["team"].places))
         shares = call.keys() & set(definition.per_rank)
         return call | {name: Tensor.dense(call[name].element, call[name].shape[1:]) for name in shares}
 

@@ -18,6 +18,8 @@ HEADER = json.dumps({"format": FORMAT, "version": VERSION}) + "\n"
 BAD = ("incorrect", "failed")
 GOOD = ("passed", "not_verified")
 DISPOSITIONS = (*GOOD, *BAD, "not_supported", "not_run", "invalid_problem")
+BENCHMARK = "benchmark()"
+"""The kind of the rows that `opforge.benchmark` makes. No family can have this name."""
 _LONGEST_HEADER = 500
 
 
@@ -63,6 +65,17 @@ class Row:
         return self.problem_key, self.provider, self.configuration, self.cache, self.pdl
 
     @property
+    def is_ours(self) -> bool:
+        """A candidate of `benchmark` may be called opforge too, but it has no configuration."""
+        return self.provider == "opforge" and self.kind != BENCHMARK
+
+    @property
+    def is_called(self) -> bool:
+        """Whether a call would have run this configuration, given the tuning table that was in force."""
+        tuned = self.environment.get("tuned")
+        return self.is_ours and self.configuration == tuned if tuned else self.is_default
+
+    @property
     def is_ranked(self) -> bool:
         return self.disposition in GOOD and bool(self.runtime_ms)
 
@@ -84,8 +97,7 @@ class Row:
 
     @property
     def label(self) -> str:
-        ours = self.provider == "opforge"
-        return f"{self.configuration}{' +pdl' * self.pdl}" if ours else self.provider
+        return f"{self.configuration}{' +pdl' * self.pdl}" if self.is_ours else self.provider
 
     def line(self) -> str:
         return json.dumps(asdict(self)) + "\n"

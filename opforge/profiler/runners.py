@@ -1,26 +1,19 @@
 """Launches on a workspace, by opforge's kernels or a peer's."""
 
-from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager, nullcontext
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from importlib import import_module
-from importlib.util import find_spec
-from types import SimpleNamespace
 from typing import Any
 
-from opforge.errors import MissingToolError, UnsupportedError
+from opforge.errors import UnsupportedError
 from opforge.generator import Definition, Tensor
+from opforge.generator.elements import BYTES, HELD_AS_BYTES
 from opforge.manifest.operation import operation_of
-from opforge.profiler.workspace import Workspace
-from opforge.runtime.device import view
-
-_MODULES = {
-    "opforge": "opforge",
-    "cutlass": "cutlass_library",
-    "torch": "torch",
-    "torch_compile": "torch",
-    "cupy": "cupy",
-}
-PROVIDERS = tuple(_MODULES)
+from opforge.profiler.providers import MODULES
+from opforge.profiler.workspace import Slots, Workspace
+from opforge.runtime.libraries.wrapping import wrapped
 
 Runner = Callable[[Iterable[int], int], None]
 """Launches once on each of these copies, on this stream."""
@@ -40,45 +33,47 @@ def kernel_runner(workspace: Workspace, definition: Definition, configuration: A
     return run
 
 
-def require_provider(provider: str) -> None:
-    if find_spec(_MODULES[provider]) is None:
-        package = "opforge's [cutlass] extra" if provider == "cutlass" else _MODULES[provider]
-        raise MissingToolError(f"the {provider} provider needs {package}, which is not installed")
-
-
 def library_runner(workspace: Workspace, provider: str, function: Callable[..., None]) -> Runner:
-    library, on_host = import_module(_MODULES[provider]), workspace.device.is_host
-    if provider == "cupy" and on_host:
+    device = workspace.device
+    if provider == "cupy" and device.is_host:
         raise UnsupportedError("CuPy needs a GPU")
+    library = import_module(MODULES.get(provider, "numpy" if device.is_host else "torch"))
     if provider == "torch_compile":
         library.compiler.reset()  # Else the ninth shape would pass the limit on recompiling.
         function = library.compile(function, fullgraph=True, dynamic=False, options={"coordinate_descent_tuning": True})
-
-    def wrap(tensor: Tensor, address: int) -> Any:
-        # The array interfaces know no bf16 or FP8, so those go as integers.
-        dtype = tensor.element.dtype
-        plain = view(tensor, address).view(dtype if dtype.isbuiltin == 1 else f"i{dtype.itemsize}")
-        array = plain if on_host else SimpleNamespace(__cuda_array_interface__=plain.__array_interface__)
-        if provider == "cupy":
-            return library.asarray(array).view(dtype)
-        return library.as_tensor(array).view(getattr(library, dtype.name)).detach()
-
-    def on_stream(stream: int) -> AbstractContextManager[Any]:
-        if provider == "cupy":
-            from opforge.runtime.libraries.for_cupy import cupy_stream
-
-            return cupy_stream(stream)
-        return nullcontext() if on_host else library.cuda.stream(library.cuda.ExternalStream(stream))
-
     scalars = {name: value for name, value in workspace.call.items() if not isinstance(value, Tensor)}
     calls = [
-        scalars | {name: wrap(slots.tensor, slots.address(copy)) for name, slots in workspace.slots.items()}
+        scalars | {name: _array(library.__name__, slots, copy) for name, slots in workspace.slots.items()}
         for copy in range(workspace.copies)
     ]
 
     def run(copies: Iterable[int], stream: int) -> None:
-        with on_stream(stream):
+        with libraries_on(device.ordinal, stream):
             for copy in copies:
                 function(**calls[copy])
 
     return run
+
+
+def _array(library: str, slots: Slots, copy: int) -> Any:
+    tensor = slots.tensor
+    if library == "torch" and tensor.element in HELD_AS_BYTES:
+        tensor = replace(tensor, element=BYTES)
+    return wrapped(library, tensor, slots.address(copy), slots.device.ordinal)
+
+
+@contextmanager
+def libraries_on(ordinal: int | None, stream: int) -> Iterator[None]:
+    """Makes this GPU and stream the current ones of torch and of CuPy, whichever the program has in use."""
+    torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
+    with ExitStack() as stack:
+        if ordinal is not None and torch and torch.cuda.is_initialized():
+            own = torch.cuda.ExternalStream(stream, ordinal) if stream else torch.cuda.default_stream(ordinal)
+            stack.enter_context(torch.cuda.device(ordinal))
+            stack.enter_context(torch.cuda.stream(own))
+        if ordinal is not None and cupy:
+            from opforge.runtime.libraries.for_cupy import cupy_stream
+
+            stack.enter_context(cupy.cuda.Device(ordinal))
+            stack.enter_context(cupy_stream(stream))
+        yield

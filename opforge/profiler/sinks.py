@@ -9,9 +9,10 @@ from typing import Any
 from xml.etree import ElementTree
 
 from opforge.errors import ArgumentError
-from opforge.manifest.files import replace_file
-from opforge.profiler.files import GrowingFile, open_locked, set_aside
-from opforge.profiler.results import BAD, GOOD, HEADER, Row, read_lines
+from opforge.manifest.cells import as_text, csv_line
+from opforge.manifest.files import open_locked, replace_file
+from opforge.profiler.files import GrowingFile, set_aside
+from opforge.profiler.results import GOOD, HEADER, Row, read_lines
 from opforge.profiler.space import Job, default_arguments
 
 _LEADING = ("Problem", "Provider", "OperationKind", "Operation", "Disposition", "Status")
@@ -44,7 +45,7 @@ class CsvLayout:
                 raise ArgumentError(f"the tag {tag!r} has the name of another column")
 
     def header(self) -> str:
-        return _csv_line(self.columns)
+        return csv_line(self.columns)
 
     def line(self, row: Row) -> str:
         leading = (row.problem, row.provider, row.kind, row.operation, row.disposition, row.status)
@@ -53,7 +54,7 @@ class CsvLayout:
         cells: dict[str, Any] = {name: str(value) for name, value in (self.defaults | row.arguments).items()}
         cells.update(zip(_LEADING + _FIGURES + _CONDITIONS, leading + figures + conditions, strict=True))
         cells.update(row.tags)
-        return _csv_line([cells.get(column) for column in self.columns])
+        return csv_line([cells.get(column) for column in self.columns])
 
 
 def _flops_per_byte(row: Row) -> float | None:
@@ -82,7 +83,7 @@ class CsvFile:
         for name, default in self.layout.defaults.items():
             if name not in found and all(job.arguments[name] == default for job in jobs):
                 self.layout.columns.remove(name)
-        wanted = [_as_text(column) for column in self.layout.columns]
+        wanted = [as_text(column) for column in self.layout.columns]
         if found != wanted:
             differing = [name for name in (*wanted, *found) if name not in wanted or name not in found]
             cause = f"they differ in {', '.join(map(repr, differing[:4]))}" if differing else "their order differs"
@@ -113,18 +114,8 @@ class CsvBlock:
         return "".join(parts)
 
 
-def _csv_line(cells: Sequence[Any]) -> str:
-    line = io.StringIO()
-    csv.writer(line).writerow(
-        f"{c:.6g}" if isinstance(c, float) else _as_text(c) if isinstance(c, str) else c for c in cells
-    )
-    return line.getvalue().removesuffix("\r\n") + "\n"
-
-
-def _as_text(cell: str) -> str:
-    """A spreadsheet would run a cell that starts like a formula."""
-    is_number = re.fullmatch(r"-[\d.]+(e[-+]?\d+)?([-+][\d.]+(e[-+]?\d+)?j)?", cell)
-    return f"'{cell}" if cell.lstrip(" ").startswith(("=", "+", "-", "@", "\t", "\r", "\n")) and not is_number else cell
+def junit_path(base: str, kind: str) -> Path:
+    return Path(f"{base.removesuffix('.xml')}.{kind}.junit.xml")
 
 
 class JunitFile:
@@ -137,11 +128,14 @@ class JunitFile:
 
     def add(self, row: Row) -> None:
         name = f"{row.label} {row.problem_text} {row.cache}"
-        seconds = f"{(row.runtime_ms or 0) / 1e3:.9f}"
-        case = ElementTree.SubElement(self.suite, "testcase", classname=row.operation, name=name, time=seconds)
-        if row.disposition not in GOOD:
-            outcome = {BAD[0]: "failure", BAD[1]: "error"}.get(row.disposition, "skipped")
-            ElementTree.SubElement(case, outcome, type=row.disposition, message=_xml_text(row.status))
+        self.add_case(row.operation, name, row.disposition, row.status, (row.runtime_ms or 0) / 1e3)
+
+    def add_case(self, operation: str, name: str, disposition: str, status: str, seconds: float = 0) -> None:
+        attributes = {"classname": operation, "name": _xml_text(name), "time": f"{seconds:.9f}"}
+        case = ElementTree.SubElement(self.suite, "testcase", attributes)
+        if disposition not in GOOD:
+            outcome = {"incorrect": "failure", "failed": "error"}.get(disposition, "skipped")
+            ElementTree.SubElement(case, outcome, type=disposition, message=_xml_text(status))
 
     def finish(self) -> None:
         if self.suite.find("testcase") is None:

@@ -2,16 +2,19 @@
 
 import cmath
 import os
+import re
+import zlib
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from decimal import Decimal, InvalidOperation
 from functools import cache
 from itertools import product
 from math import prod
 from typing import Any, NamedTuple
 
-from opforge.errors import ArgumentError, OpforgeError, nearest
-from opforge.generator import Flag
+from opforge.errors import ArgumentError, ArgumentTypeError, OpforgeError, nearest
+from opforge.generator import Definition, Flag
+from opforge.manifest.call_text import call_from_text
 from opforge.manifest.operation import Operation, definition_of
 from opforge.manifest.patterns import matches, matching
 from opforge.manifest.registry import MANIFEST, families
@@ -19,6 +22,8 @@ from opforge.manifest.registry import MANIFEST, families
 MOST_JOBS = 100_000
 MOST_PATTERNS = 10_000
 _LARGEST = 2**62
+RECORDED_CALL = "recorded call"
+"""A job's argument that gives its exact call, in place of the one that its flags describe."""
 
 
 class NothingToRunError(OpforgeError):
@@ -26,7 +31,22 @@ class NothingToRunError(OpforgeError):
 
 
 def arguments_text(arguments: dict[str, Any]) -> str:
-    return " ".join(f"{name}={value}" for name, value in arguments.items() if value != "none")
+    words = [f"{name}={value}" for name, value in arguments.items() if value != "none" and name != RECORDED_CALL]
+    if RECORDED_CALL in arguments:
+        words.append(f"(recorded call {zlib.crc32(str(arguments[RECORDED_CALL]).encode()):08x})")
+    return " ".join(words)
+
+
+def example_call(definition: Definition, arguments: Mapping[str, Any]) -> Mapping[str, Any]:
+    if RECORDED_CALL in arguments:
+        return call_from_text(arguments[RECORDED_CALL])
+    # JSON has no complex numbers, so rows hold them as text.
+    return definition.example(
+        **{
+            name: complex(value) if isinstance(value, str) and re.fullmatch(r"[-+\d.e]+j", value) else value
+            for name, value in arguments.items()
+        }
+    )
 
 
 class Job(NamedTuple):
@@ -36,6 +56,42 @@ class Job(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.operation.name} at {arguments_text(self.arguments)}"
+
+    @property
+    def call(self) -> Mapping[str, Any]:
+        return example_call(definition_of(self.operation), self.arguments)
+
+    def checked(self) -> Any:
+        """The family's problem."""
+        return definition_of(self.operation).problem(**self.call)
+
+
+def why_invalid(job: Job) -> str | None:
+    try:
+        job.checked()
+    except (ArgumentError, ArgumentTypeError) as error:
+        return str(error)
+    return None
+
+
+def as_flags_where_alike(jobs: Iterable[Job]) -> list[Job]:
+    """Without their recorded calls, where the flags say as much: such rows compare with those of any other sweep."""
+    distinct: dict[Hashable, Job] = {}
+    for job in map(_as_flags_if_alike, jobs):
+        distinct.setdefault((job.operation, *job.arguments.items()), job)
+    return list(distinct.values())
+
+
+def _as_flags_if_alike(job: Job) -> Job:
+    if RECORDED_CALL not in job.arguments:
+        return job
+    plain = job._replace(arguments={name: value for name, value in job.arguments.items() if name != RECORDED_CALL})
+    if why_invalid(job) or why_invalid(plain):
+        return job
+    recorded, from_flags = job.checked(), plain.checked()
+    problem_class = definition_of(job.operation).problem_class
+    is_alike = recorded.tensors == from_flags.tensors and problem_class(recorded) == problem_class(from_flags)
+    return plain if is_alike else job
 
 
 @dataclass(frozen=True)
@@ -61,6 +117,8 @@ class Case(NamedTuple):
 
     operations: list[Operation]
     fixed: Mapping[str, Values]
+    kernels: tuple[tuple[str, str], ...] = ()
+    """The configuration and entry of each that a recorded call ran."""
 
     @property
     def key(self) -> Hashable:
@@ -76,15 +134,19 @@ def distinct_patterns(patterns: Iterable[str]) -> list[str]:
 
 
 def select_operations(
-    patterns: Sequence[str], ignored: Sequence[str] = (), kind: str | None = None, *, core_only: bool = False
+    patterns: Sequence[str],
+    ignored: Sequence[str] = (),
+    kind: str | None = None,
+    *,
+    core_only: bool = False,
+    among: Sequence[Operation] = (),
 ) -> list[Operation]:
-    """With no patterns, every operation, or only the core ones."""
+    """With no patterns, every operation, or only the core ones. Those of `among` count as listed."""
     if kind is not None and kind.lower() not in families():
         raise ArgumentError(f"--operation is {kind!r}; the kinds are {', '.join(families())}")
     whole_names = [pattern.lower() for pattern in patterns if "*" not in pattern and "," not in pattern]
-    known = {
-        op.name: op for op in MANIFEST.find(",".join(["*", *whole_names])) if kind is None or op.kind == kind.lower()
-    }
+    found = [*MANIFEST.find(",".join(["*", *whole_names])), *among]
+    known = {op.name: op for op in found if kind is None or op.kind == kind.lower()}
     for pattern in patterns:
         if not any(matching(known, pattern)):
             raise NothingToRunError(f"no operation matches {pattern[:200]!r}; nearest: {nearest(pattern[:200], known)}")
@@ -131,7 +193,7 @@ def require_configurations(operations: Sequence[Operation], patterns: Sequence[s
 
 
 def parse_values(flag: Flag, text: str) -> list[Any]:
-    """A comma-separated list of v, start:end and start:end:step, the end included."""
+    """A comma-separated list of values and ranges."""
     values: list[Any] = []
     for item in text.split(","):
         values += parse_range(flag, item)
@@ -141,7 +203,7 @@ def parse_values(flag: Flag, text: str) -> list[Any]:
 
 
 def parse_range(flag: Flag, text: str) -> Values:
-    """One v, start:end or start:end:step."""
+    """One v, start:end, start:end:step or start:end:xfactor, the end included."""
     item = text.strip().lower()
     if isinstance(flag.values, tuple):
         if item not in flag.values:
@@ -149,6 +211,8 @@ def parse_range(flag: Flag, text: str) -> Values:
         return (item,)
     if flag.values is complex and item.endswith(("j", "j)")):
         return (_parse_complex(flag, item),)
+    if ":x" in item:
+        return _geometric_range(flag, item)
     bounds = [_parse_number(flag, part, item) for part in item.split(":")]
     if len(bounds) == 1:
         return (_plain(bounds[0]),)
@@ -158,6 +222,22 @@ def parse_range(flag: Flag, text: str) -> Values:
     if end - start >= step * MOST_JOBS:
         raise ArgumentError(f"{flag.name}={item} has more than {MOST_JOBS:,} values, which is the limit")
     return Steps(start, step, int((end - start) / step) + 1)
+
+
+def _geometric_range(flag: Flag, item: str) -> Values:
+    ends, _, factor_text = item.partition(":x")
+    bounds = [_parse_number(flag, part, item) for part in ends.split(":")]
+    factor = _parse_number(replace(flag, values=float), factor_text, item)
+    if len(bounds) != 2 or not 0 < bounds[0] <= bounds[1] or factor <= 1:
+        raise ArgumentError(f"{flag.name} has the range {item!r}; write start:end:xfactor, going up from above 0")
+    value, end = bounds
+    values: list[int | float] = []
+    while value <= end:
+        if len(values) == MOST_JOBS:
+            raise ArgumentError(f"{flag.name}={item} has more than {MOST_JOBS:,} values, which is the limit")
+        values.append(round(value) if flag.values is int else _plain(value))
+        value *= factor
+    return tuple(dict.fromkeys(values))
 
 
 def _parse_number(flag: Flag, text: str, item: str) -> Decimal:
@@ -188,7 +268,7 @@ def _plain(number: Decimal) -> int | float:
 
 def make_jobs(cases: Sequence[Case], given: Mapping[str, str]) -> list[Job]:
     """The flags in `given`, or their defaults, fill in what each case leaves open."""
-    kinds = {operations[0].kind for operations, _ in cases}
+    kinds = {operations[0].kind for operations, *_ in cases}
     for name in given.keys() - {flag.name for kind in kinds for flag in families()[kind].flags}:
         raise ArgumentError(f"--{name} is not an argument of {' or '.join(sorted(kinds))} operations")
     from_flags = {
@@ -197,15 +277,15 @@ def make_jobs(cases: Sequence[Case], given: Mapping[str, str]) -> list[Job]:
         }
         for kind in kinds
     }
-    axes: list[dict[str, Values]] = [{**from_flags[operations[0].kind], **fixed} for operations, fixed in cases]
+    axes: list[dict[str, Values]] = [{**from_flags[operations[0].kind], **fixed} for operations, fixed, _ in cases]
     count = sum(
-        len(operations) * prod(map(len, axis.values())) for (operations, _), axis in zip(cases, axes, strict=True)
+        len(operations) * prod(map(len, axis.values())) for (operations, *_), axis in zip(cases, axes, strict=True)
     )
     if count > MOST_JOBS:
         raise ArgumentError(f"the sweep has {count:,} pairs of operation and problem; the limit is {MOST_JOBS:,}")
     numbers: dict[tuple[Any, ...], int] = {}
     jobs: dict[tuple[Any, ...], Job] = {}
-    for (operations, _), axis in zip(cases, axes, strict=True):
+    for (operations, *_), axis in zip(cases, axes, strict=True):
         for values in product(*axis.values()):
             number = numbers.setdefault((operations[0].kind, *values), len(numbers) + 1)
             for operation in operations:

@@ -4,26 +4,30 @@ import csv
 import io
 import re
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 
-from opforge.errors import ArgumentError, nearest, unknown_name
+from opforge.errors import ArgumentError, ArgumentTypeError, UnknownNameError, nearest, unknown_name
 from opforge.generator import Flag
-from opforge.manifest.operation import Operation
+from opforge.manifest import workload
+from opforge.manifest.call_text import call_from_text
+from opforge.manifest.operation import Operation, definition_of
 from opforge.manifest.registry import MANIFEST, families
 from opforge.profiler import gemm
-from opforge.profiler.space import MOST_JOBS, Case, Values, parse_range
+from opforge.profiler.space import MOST_JOBS, RECORDED_CALL, Case, Values, default_arguments, parse_range
 
 _MOST_BYTES = 16 << 20
 _MOST_TITLE_LINES = 1000
 _SEPARATORS = ",;\t|"
 _NAME_HEADINGS = ("operation", "operation_name", "op", "kernel", "kernel_name", "kernels", "name")
 # Only these are skipped: any other unknown heading may be a misspelt argument.
-_REMARK_HEADINGS = ("note", "notes", "remark", "remarks", "comment", "comments", "description")
+_REMARK_HEADINGS = ("note", "notes", "remark", "remarks", "comment", "comments", "description", workload.CLASS)
 # The second is what pandas calls its own index after reading it back.
 _INDEX_HEADING = re.compile(r"index|unnamed:_[\d.]+")
 
 # What a column holds, if not an argument.
 _NAME, _REMARK, _SKIPPED, _NO_HEADING = "(name)", "(remark)", "(skipped)", "(no heading)"
+_KERNELS, _CALL = "(kernels)", "(call)"
 
 
 def read_patterns(path: Path) -> list[str]:
@@ -75,7 +79,7 @@ class _Testlist:
         for line, cells in rows:
             try:
                 cases.append(self._case(cells))
-            except ArgumentError as error:
+            except (ArgumentError, ArgumentTypeError) as error:
                 raise self._error(line, str(error)) from None
         names = (cells[self.columns.index(_NAME)].lower() for _, cells in rows)
         if gemms := sum(name not in self.operations for name in names):
@@ -92,7 +96,7 @@ class _Testlist:
                 cells = _split(line, separator)
                 if len(cells) < 2 or cells[0].startswith("#"):
                     continue
-                if any(_heading(cell) in self.arguments for cell in cells):
+                if any(_heading(cell) in (*self.arguments, workload.CALL) for cell in cells):
                     return number, separator
                 if self._looks_like_row(cells):
                     raise self._error(number, "this row has no header above it, such as: operation,m,n,partitions")
@@ -105,6 +109,8 @@ class _Testlist:
     def _columns(self) -> list[str]:
         """Each column's argument, or else what it holds."""
         columns = [self._column(heading) for heading in self.header]
+        if workload.KERNELS in self.header and columns.count(_NAME) > 1:  # Alone, it holds the operations' names.
+            columns[self.header.index(workload.KERNELS)] = _KERNELS
         unknown = [index for index, column in enumerate(columns) if column == _NAME]
         unknown.sort(key=lambda index: self.header[index] not in _NAME_HEADINGS)
         if len(unknown) > 1:
@@ -129,6 +135,8 @@ class _Testlist:
             return self.arguments[heading]
         if not heading:
             return _NO_HEADING
+        if heading == workload.CALL:
+            return _CALL
         if heading in _REMARK_HEADINGS:
             return _REMARK
         if _INDEX_HEADING.fullmatch(heading):
@@ -185,16 +193,24 @@ class _Testlist:
         if _NO_HEADING in filled or any(cells[len(self.columns) :]):
             raise ArgumentError("a cell stands under no heading")
         operations = self._operations_named(filled.pop(_NAME, "").lower())
+        kernels = workload.kernels_from_text(filled.pop(_KERNELS, ""))
+        call = filled.pop(_CALL, "")
         flags = {flag.name: flag for flag in families()[operations[0].kind].flags}
-        fixed = {}
+        fixed: dict[str, Values] = {}
         for column, cell in filled.items():
             if column in flags:
                 fixed[column] = _parse_cell(flags[column], cell, self.separator)
             elif column not in (_REMARK, _SKIPPED):
                 raise ArgumentError(f"{column} is not an argument of {operations[0].name}")
-        return Case(operations, fixed)
+        if call and _describes(fixed, operations[0], call):
+            defaults = {name: (value,) for name, value in default_arguments(operations[0].kind).items()}
+            fixed = {**defaults, **fixed, RECORDED_CALL: (call,)}
+        return Case(operations, fixed, kernels)
 
     def _operations_named(self, name: str) -> list[Operation]:
+        if name not in self.operations:
+            with suppress(UnknownNameError):
+                self.operations[name] = MANIFEST.get(name)  # A family may have more than it lists.
         if name in self.operations:
             return [self.operations[name]]
         if not gemm.is_gemm_name(name):
@@ -202,6 +218,14 @@ class _Testlist:
         if reductions := self.reductions.of(name):
             return reductions
         raise ArgumentError(f"{name} is a GEMM, and no reduction has its types")
+
+
+def _describes(fixed: dict[str, Values], operation: Operation, call: str) -> bool:
+    """Whether a row's arguments are still those of its recorded call. If the user has edited them, they count."""
+    definition = definition_of(operation)
+    recorded = definition.flag_values(definition.problem(**call_from_text(call)))
+    flags = [flag for flag in families()[operation.kind].flags if flag.name in recorded]
+    return fixed == {flag.name: parse_range(flag, str(recorded[flag.name])) for flag in flags}
 
 
 def _heading(cell: str) -> str:

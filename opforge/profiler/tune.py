@@ -125,7 +125,7 @@ def _standings(members: Sequence[Row]) -> Iterator[tuple[_Standing, Winner]]:
 
 
 def is_ours_on_a_gpu(row: Row) -> bool:
-    return row.provider == "opforge" and row.device != "host"
+    return row.is_ours and row.device != "host"
 
 
 def is_stale(operation: str, configuration: str, source_hash: str) -> bool:

@@ -33,12 +33,22 @@ def find_fault(workspace: Workspace, *, peer: bool = False, leniency: Leniency |
         if not guards_intact:
             return f"bytes outside {name} were written"
         expected = np.asarray(workspace.expected[name], got.dtype)
-        wrong = mismatches(got, expected, tolerance.get(name), leniency)
-        if wrong.any():
-            first = tuple(map(int, np.unravel_index(wrong.argmax(), got.shape)))
-            example = f"{name}{list(first)} is {got[first]}, not {expected[first]}"
-            return f"{wrong.sum()} of {got.size} elements differ; {example}"
+        allowed = tolerance.get(name)
+        values = slots.tensor.element.values
+        got, expected = values(got), values(expected)
+        if isinstance(allowed, Interval):
+            allowed = Interval(values(allowed.low), values(allowed.high))
+        if fault := first_difference(name, got, expected, mismatches(got, expected, allowed, leniency)):
+            return fault
     return None
+
+
+def first_difference(name: str, got: np.ndarray, expected: np.ndarray, wrong: np.ndarray) -> str | None:
+    if not wrong.any():
+        return None
+    first = wrong.argmax()
+    where = f"{name}{list(map(int, np.unravel_index(first, got.shape)))}"
+    return f"{wrong.sum()} of {got.size} elements differ; {where} is {got.flat[first]!s}, not {expected.flat[first]!s}"
 
 
 def mismatches(

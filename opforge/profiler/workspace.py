@@ -1,6 +1,6 @@
 """One problem's arrays on a device: guarded, and in as many copies as cold timing rotates through."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property, partial
 from typing import Any
 
@@ -10,7 +10,7 @@ from opforge.generator import Definition, Problem, Tensor
 from opforge.generator.interval import Tolerance
 from opforge.generator.team import TeamMemory
 from opforge.profiler.inputs import Distribution
-from opforge.runtime.device import Device, Operand, view
+from opforge.runtime.device import Buffer, Device, Operand, view
 from opforge.runtime.libraries.for_raw import RawArray
 from opforge.runtime.peers import Peers, Seat
 from opforge.teams import Team
@@ -18,19 +18,21 @@ from opforge.teams import Team
 TEAM_TIMEOUT = 60.0
 GUARD_BYTES = 256
 POISON = 0xFF
-"""A NaN in every floating type."""
+"""A NaN in every floating type that has one."""
 
 
 class Slots:
     """Copies of one tensor, with guard bytes before, between and after them."""
 
-    def __init__(self, device: Device, tensor: Tensor, copies: int) -> None:
+    def __init__(
+        self, device: Device, tensor: Tensor, copies: int, allocate: Callable[[int], Buffer] | None = None
+    ) -> None:
         self.device, self.tensor, self.copies = device, tensor, copies
         self.low, self.high = tensor.span
         self.first = GUARD_BYTES + -self.low + (self.low + tensor.alignment % 16) % GUARD_BYTES
         """From a slot's start to the tensor's first element."""
         self.pitch = -(-(self.first + self.high) // GUARD_BYTES) * GUARD_BYTES
-        self.buffer = device.allocate(copies * self.pitch + GUARD_BYTES)
+        self.buffer = (allocate or device.allocate)(copies * self.pitch + GUARD_BYTES)
 
     def address(self, copy: int) -> int:
         return self.buffer.address + copy * self.pitch + self.first
@@ -89,19 +91,23 @@ class Workspace:
         copies: int = 1,
         distribution: Distribution | None = None,
         seed: int = 0,
+        *,
+        is_blank: bool = False,
     ) -> None:
+        """A blank one has no values in its inputs."""
         self.device, self.definition, self.call, self.copies = device, definition, call, copies
         self.problem = definition.problem(**call)
         self.operands = [Operand(n, tensor, definition.writes(n)) for n, tensor in self.problem.tensors.items()]
         teams = {name: tensor for name, tensor, _ in self.operands if isinstance(tensor, TeamMemory)}
         self.teams = {name: peers for name, layout in teams.items() if (peers := self._peers(layout))}
-        self.slots = {name: Slots(device, tensor, copies) for name, tensor, _ in self.operands if name not in teams}
+        self.slots = {name: self._slots(name, tensor) for name, tensor, _ in self.operands if name not in teams}
         self.inputs = {name: value for name, value in call.items() if not isinstance(value, Tensor)}
         """The reference's arguments."""
         self._spans: dict[str, np.ndarray] = {}
         for number, (name, slots) in enumerate(self.slots.items()):
             slots.poison()
-            if name not in definition.outputs or (name in definition.updated and call.get(name)):
+            is_read = name not in definition.outputs or (name in definition.updated and call.get(name))
+            if is_read and not is_blank:
                 span = self._spans[name] = np.empty(
                     (slots.high - slots.low) // slots.tensor.element.size, slots.tensor.element.dtype
                 )
@@ -112,6 +118,9 @@ class Workspace:
 
     def _peers(self, layout: TeamMemory) -> Peers | None:
         return Peers.local(self.device, layout, TEAM_TIMEOUT)
+
+    def _slots(self, name: str, tensor: Tensor) -> Slots:
+        return Slots(self.device, tensor, self.copies)
 
     def _fill(self, name: str, span: np.ndarray, distribution: Distribution, seed: tuple[int, int]) -> None:
         distribution.fill(span, self.inputs[name], seed)
@@ -149,6 +158,11 @@ class Workspace:
             slots.poison()
             if name in self._spans:
                 slots.upload(self._spans[name])
+
+    def restore_inputs(self) -> None:
+        for name, span in self._spans.items():
+            self.slots[name].upload(span)
+            self.slots[name].replicate()
 
 
 def traffic(definition: Definition, problem: Problem) -> tuple[int, int]:

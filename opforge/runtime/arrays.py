@@ -42,6 +42,13 @@ def describe(name: str, value: Any) -> Array | None:
     return library.describe(name, value)
 
 
+def describe_all(values: Mapping[str, Any]) -> dict[str, Array]:
+    """The arrays among a call's arguments."""
+    arrays = {name: array for name, value in values.items() if (array := describe(name, value))}
+    addresses = {name: array.address for name, array in arrays.items()}
+    return {name: array.library.holding(values[name], array, addresses) for name, array in arrays.items()}
+
+
 def stream_handle(stream: Any) -> int:
     handle = getattr(stream, "cuda_stream", None)
     if handle is None:

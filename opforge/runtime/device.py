@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opforge.errors import MissingToolError
+from opforge.errors import DeviceError, MissingToolError
 from opforge.generator import Launch, Target, Tensor
 
 
@@ -78,6 +78,14 @@ class Device(ABC):
 
     @abstractmethod
     def synchronize(self) -> None: ...
+
+    def is_alive(self) -> bool:
+        """False once a faulty kernel has broken the context."""
+        try:
+            self.synchronize()
+        except DeviceError:
+            return False
+        return True
 
     def read(self, address: int, nbytes: int) -> np.ndarray:
         data = np.empty(nbytes, np.uint8)

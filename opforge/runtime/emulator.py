@@ -68,7 +68,13 @@ class Emulator(Device):
             *geometry, _ = GEOMETRY.unpack(packed[-GEOMETRY.size :])
             ranks = geometry[0]
             placed = list(zip(operands, addresses, strict=True))
-            spans = np.array([_span(operand, address, entry) for operand, address in placed])
+            spans = np.array(
+                [
+                    _span(operand, address + distance, entry)
+                    for operand, address in placed
+                    for distance in launch.twins.get(operand.name, (0,))
+                ]
+            )
             parameters = np.frombuffer(packed, np.uint8)
             request = parameters.ctypes.data, spans.ctypes.data, len(spans), *geometry, entry.cluster, entry.waits
 

@@ -5,14 +5,15 @@ import math
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any
 
 from cuda.bindings import driver
 
 from opforge.errors import ArgumentError, DeviceError, MissingToolError, TooLargeError, UnsupportedError
-from opforge.generator import Launch, Target
+from opforge.generator import Entry, Launch, Target
 from opforge.runtime.device import GEOMETRY, Buffer, Device, Launcher
 
 _CONFIG_BYTES = GEOMETRY.size + 16  # Then come the attributes' address and count.
@@ -121,7 +122,7 @@ class Gpu(Device):
         memory = ctypes.create_string_buffer(arguments_bytes + _CONFIG_BYTES)
         refilled = memoryview(memory).cast("B")[: arguments_bytes + GEOMETRY.size]
         config = driver.CUlaunchConfig(_ptr=ctypes.addressof(memory) + arguments_bytes)
-        _set_attributes(config, pdl, launch.entry.cluster)
+        _set_attributes(config, pdl, launch.entry)
         config_pointer = ctypes.byref(memory, arguments_bytes)
         arguments_pointer = ctypes.byref(ctypes.c_void_p(ctypes.addressof(memory)))
         kernel = ctypes.c_void_p.from_param(int(function))
@@ -227,21 +228,33 @@ class Gpu(Device):
         return Event(self, stream)
 
     @contextmanager
-    def graph(self, stream: int, enqueue: Callable[[], object]) -> Iterator[Callable[[], None]]:
-        """Captures what `enqueue` puts on `stream`, and gives the function that replays it there."""
-        with self.current():
+    def graph(self, stream: int, enqueue: Callable[[], object]) -> Iterator["Graph"]:
+        """Captures what `enqueue` puts on `stream`."""
+        with self.current(), ExitStack() as owned:
             checked(driver.cuStreamBeginCapture(stream, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
             try:
                 enqueue()
             finally:
-                captured = driver.cuStreamEndCapture(stream)
-            graph = checked(captured)
+                status, graph = driver.cuStreamEndCapture(stream)
+                if not status:
+                    owned.callback(driver.cuGraphDestroy, graph)
+            checked((status,))
             executable = checked(driver.cuGraphInstantiate(graph, 0))
-            try:
-                yield lambda: checked(driver.cuGraphLaunch(executable, stream))
-            finally:
-                driver.cuGraphExecDestroy(executable)
-                driver.cuGraphDestroy(graph)
+            owned.callback(driver.cuGraphExecDestroy, executable)
+            _, nodes = checked(driver.cuGraphGetNodes(graph))
+            yield Graph(executable, stream, is_empty=not nodes)
+
+
+@dataclass(frozen=True)
+class Graph:
+    """Calling it replays it."""
+
+    executable: Any
+    stream: int
+    is_empty: bool
+
+    def __call__(self) -> None:
+        checked(driver.cuGraphLaunch(self.executable, self.stream))
 
 
 class Event:
@@ -275,18 +288,18 @@ def _libcuda() -> ctypes.CDLL:
     return ctypes.CDLL("libcuda.so.1")
 
 
-def _set_attributes(config: Any, pdl: bool, cluster: int) -> None:
+def _set_attributes(config: Any, pdl: bool, entry: Entry) -> None:
     attributes = []
     if pdl:
         attribute = driver.CUlaunchAttribute()
         attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
         attribute.value.programmaticStreamSerializationAllowed = 1
         attributes.append(attribute)
-    if cluster > 1:
+    if entry.cluster > 1:
         attribute = driver.CUlaunchAttribute()
         attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
-        attribute.value.clusterDim.x = cluster
-        attribute.value.clusterDim.y = 1
+        attribute.value.clusterDim.x = entry.cluster if entry.cluster_axis == 0 else 1
+        attribute.value.clusterDim.y = entry.cluster if entry.cluster_axis == 1 else 1
         attribute.value.clusterDim.z = 1
         attributes.append(attribute)
     if attributes:

@@ -1,17 +1,14 @@
-"""Arrays that are borrowed for one call: JAX's, and any with DLPack or the CUDA array interface."""
+"""Arrays that are borrowed for one call: any with DLPack or the CUDA array interface."""
 
-import sys
 from contextlib import ExitStack
 from functools import partial
-from importlib import import_module
 from typing import Any
 
 from opforge.errors import ArgumentError, ArgumentTypeError
 from opforge.generator import Tensor
 from opforge.runtime.device import open_device
-from opforge.runtime.libraries import protocols
 from opforge.runtime.libraries.for_raw import RawArray
-from opforge.runtime.libraries.protocols import Export
+from opforge.runtime.libraries.protocols import Export, export
 from opforge.runtime.releasing import release_after
 
 # A graph may be replayed at any time, and nobody else holds a copy that was exported for it.
@@ -19,11 +16,7 @@ _COPIES_IN_GRAPHS: list[Export] = []
 
 
 def can_borrow(value: Any) -> bool:
-    return _is_jax(value) or hasattr(value, "__dlpack__") or hasattr(value, "__cuda_array_interface__")
-
-
-def export(name: str, array: Any, stream: int) -> Export:
-    return (_jax() if _is_jax(array) else protocols).export(name, array, stream)
+    return hasattr(value, "__dlpack__") or hasattr(value, "__cuda_array_interface__")
 
 
 class Loan(ExitStack):
@@ -56,22 +49,17 @@ class Loan(ExitStack):
 
     def settle(self, result: Any) -> Any:
         """After the launch: the result, in the lenders' own arrays."""
-        event = None
         if self._gpu and not self._is_capturing():
-            event = self._gpu.record(self.stream)
-            release_after([event], self._exports)
+            release_after([self._gpu.record(self.stream)], self._exports)
 
         def original(value: Any) -> Any:
-            array = self._originals[value] if isinstance(value, RawArray) else value
-            return _jax().after(array, event) if event and _is_jax(array) else array
+            return self._originals[value] if isinstance(value, RawArray) else value
 
         returned = type(result)(*map(original, result)) if isinstance(result, tuple) else original(result)
         self._originals.clear()  # They refer back to this loan, which would then wait for the garbage collector.
         return returned
 
     def _allocate(self, like: Any, beside: Export, name: str, tensor: Tensor) -> RawArray:
-        if _is_jax(like):
-            return self.borrow(name, _jax().empty(like, tensor))
         if name != "scratch":
             raise ArgumentTypeError(
                 f"this call needs an output, {name}, which opforge cannot make for a {type(like).__name__}; "
@@ -82,11 +70,3 @@ class Loan(ExitStack):
 
     def _is_capturing(self) -> bool:
         return self._gpu is not None and self._gpu.is_capturing(self.stream)
-
-
-def _is_jax(value: Any) -> bool:
-    return isinstance(value, getattr(sys.modules.get("jax"), "Array", ()))
-
-
-def _jax() -> Any:
-    return import_module("opforge.runtime.libraries.jax_arrays")

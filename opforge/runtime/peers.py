@@ -3,16 +3,19 @@
 import ctypes
 import struct
 import weakref
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
-from opforge.errors import ArgumentError, DeviceError
-from opforge.generator.team import BUFFER_OFFSET, INBOX_BYTES, MOST_GROUPS, MOST_RANKS, TeamMemory
+from opforge.errors import ArgumentError, DeviceError, TooLargeError
+from opforge.generator.team import BUFFER_OFFSET, HEAP_BYTES, INBOX_BYTES, MOST_GROUPS, MOST_RANKS, TeamMemory
 from opforge.runtime.device import Buffer, Device
+from opforge.runtime.heap import Heap, Mapped, abandoned, no_heap
 
-DISAGREEMENT = "ranks {about} and {finder} disagree on the call: its operation, shape, type, root or configuration"
+DISAGREEMENT = (
+    "ranks {about} and {finder} disagree on the call: its operation, shape, type, root or configuration, "
+    "or its arrays' places in the heap of team.empty"
+)
 # In the order of Team::Fault.
 _FAULTS = (
     (DeviceError, "rank {about} did not come within the timeout of {timeout:g} s, as rank {finder} found"),
@@ -24,21 +27,18 @@ _FAULTS = (
     (ArgumentError, "a kernel of rank {finder} passed a dst with no room for every rank's tile"),
 )
 
-# Freeing GPU memory would break a graph capture, and the garbage collector may run during one. So the memory of a team
-# that was never closed waits here until another is made.
-_abandoned: list[Sequence[Buffer]] = []
-
 
 class Peers:
     """The parts of a team that this process owns, zeroed and pointed at one another."""
 
-    def __init__(self, device: Device, memory: Buffer, layout: TeamMemory, timeout: float) -> None:
+    def __init__(self, device: Device, memory: Buffer, layout: TeamMemory, timeout: float, heap: Heap) -> None:
         self.device, self.layout, self.timeout, self.address = device, layout, timeout, memory.address
+        self.heap = heap
         report = device.allocate_on_host(4)
         self._held = [memory, report]
-        _abandoned.clear()
+        abandoned.clear()
         if not device.is_host:
-            weakref.finalize(self, _abandoned.append, self._held)
+            weakref.finalize(self, abandoned.append, self._held)
         self._fault = ctypes.c_uint32.from_address(report.address)
         self._fault.value, self._has_raised = 0, False
         members = [self.address + offset for offset in layout.offsets]
@@ -51,8 +51,9 @@ class Peers:
             device.copy(members[rank], ctypes.addressof(header), len(header) - 1)
 
     @staticmethod
-    def local(device: Device, layout: TeamMemory, timeout: float) -> "Peers":
-        return Peers(device, device.allocate(layout.nbytes), layout, timeout)
+    def local(device: Device, layout: TeamMemory, timeout: float, heap_bytes: int = HEAP_BYTES) -> "Peers":
+        heap = Heap(heap_bytes, partial(_map_local_heaps, device, layout.ranks))
+        return Peers(device, device.allocate(layout.nbytes), layout, timeout, heap)
 
     def check(self) -> None:
         """Raises what any finished kernel has reported. It does not wait."""
@@ -72,6 +73,15 @@ class Peers:
                     self.check()
             finally:
                 self._held.clear()
+                self.heap.close()
+
+
+def _map_local_heaps(device: Device, ranks: int, nbytes: int) -> Mapped:
+    try:
+        memory = device.allocate(ranks * nbytes)
+    except TooLargeError as error:
+        raise no_heap(nbytes, error) from None
+    return Mapped(memory, {rank: memory.address + rank * nbytes for rank in range(ranks)}, device.ordinal)
 
 
 @dataclass(eq=False)

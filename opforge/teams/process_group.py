@@ -2,38 +2,49 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from opforge.errors import ArgumentError, ArgumentTypeError, DeviceError
+from opforge.errors import ArgumentError, ArgumentTypeError, DeviceError, UnsupportedError
 from opforge.functions import epilogue, split_k_reduce
 from opforge.generator.team import TeamMemory
 from opforge.manifest.aliasing import check_without_running
 from opforge.manifest.call import Call
 from opforge.manifest.operation import Operation, definition_of, operation_of
-from opforge.runtime.arrays import stream_handle
+from opforge.runtime.arrays import describe_all, stream_handle
+from opforge.runtime.device import Buffer, host_is_forced
+from opforge.runtime.heap import Heap, Mapped, abandoned, no_heap, require_same_call
 from opforge.runtime.libraries.for_torch import on_stream, torch_dtype
 from opforge.teams.roll_call import RollCall
 
 
 class ProcessGroupTransport:
-    def __init__(self, group: Any, roll_call: RollCall, buffer_bytes: int, obstacle: str | None = None) -> None:
+    def __init__(
+        self, group: Any, roll_call: RollCall, buffer_bytes: int, heap_bytes: int, obstacle: str | None = None
+    ) -> None:
         self.group, self.roll_call, self.ranks = group, roll_call, roll_call.ranks
         self.layout = TeamMemory.of(0, (0,) * self.ranks, roll_call.rank, buffer_bytes, 1)
+        abandoned.clear()
+        # It saves no copy here, but has the same limits and errors, so that a program behaves alike on any node.
+        self.heap = Heap(heap_bytes, partial(_map_own_heap, roll_call), roll_call)
         self.obstacle = obstacle
         """Why the ranks share no memory, unless this transport was asked for."""
         self.refusal: str | None = None
 
     def run(self, operation: Operation, first: Any, keywords: dict[str, Any]) -> Any:
-        self._require_usable()
+        self.require_usable()
         stream = keywords.pop("stream", None)
         for array in (first, keywords.get("out")):
             if not isinstance(array, torch.Tensor | None):
                 raise ArgumentTypeError(f"the process_group transport takes torch tensors, not {type(array).__name__}")
         definition: Any = definition_of(operation)
-        problem = check_without_running(Call.of(definition, (first,), keywords | {"team": self.layout}))
+        arrays = {definition.per_rank[0]: first, "out": keywords.get("out")}
+        addresses = {name: array.address for name, array in describe_all(arrays).items()}
+        team = self.heap.locate(self.layout, addresses)
+        problem = check_without_running(Call.of(definition, (first,), keywords | {"team": team}))
         keywords = {name: value for name, value in keywords.items() if name not in ("config", "pdl")}
         with (
             self._together(f"{problem.agreement} on {first.device.type}"),
@@ -57,14 +68,15 @@ class ProcessGroupTransport:
             return out
 
     def synchronize(self) -> None:
-        self._require_usable()
+        self.require_usable()
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()
 
     def close(self) -> None:
         self.refusal = "the team is closed"
+        self.heap.close()
 
-    def _require_usable(self) -> None:
+    def require_usable(self) -> None:
         if self.refusal:
             raise (ArgumentError if self.refusal == "the team is closed" else DeviceError)(self.refusal)
 
@@ -72,10 +84,7 @@ class ProcessGroupTransport:
     def _together(self, call: str) -> Iterator[None]:
         """A group's own collectives hang, or corrupt memory, if ranks are absent or disagree."""
         try:
-            calls = self.roll_call(call)
-            for rank, other in enumerate(calls):
-                if other != calls[0]:
-                    raise ArgumentError(f"ranks 0 and {rank} disagree on the call: {calls[0]}, and {other}")
+            require_same_call(self.roll_call(call))
             try:
                 yield
             except RuntimeError as error:
@@ -124,3 +133,12 @@ class ProcessGroupTransport:
         for out, each in zip(outs, dense, strict=True):
             if each is not out:
                 out.copy_(each)
+
+
+def _map_own_heap(roll_call: RollCall, nbytes: int) -> Mapped:
+    device = "cuda" if torch.cuda.is_available() and not host_is_forced() else "cpu"
+    try:
+        memory = roll_call.on_all_ranks(lambda: torch.empty(nbytes, dtype=torch.uint8, device=device))
+    except UnsupportedError as error:
+        raise no_heap(nbytes, error) from None
+    return Mapped(Buffer(memory.data_ptr(), memory), {roll_call.rank: memory.data_ptr()}, memory.device.index)

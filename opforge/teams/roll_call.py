@@ -1,12 +1,13 @@
 """Small exchanges through a process group's store. Unlike a collective, one can say who did not come."""
 
 import json
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
 
-from opforge.errors import DeviceError
+from opforge.errors import DeviceError, UnsupportedError
 
 
 class RollCall:
@@ -39,3 +40,14 @@ class RollCall:
         except dist.DistError as error:
             raise DeviceError(f"the group's store is gone; without torchrun, it lives in rank 0 ({error})") from None
         return answers
+
+    def on_all_ranks(self, step: Callable[[], Any]) -> Any:
+        """This rank's result; or, if the step fails on any rank, the same UnsupportedError on all."""
+        result, complaint = None, None
+        try:
+            result = step()
+        except (RuntimeError, ImportError) as error:
+            complaint = f"rank {self.rank}: {error}"
+        if complaints := [each for each in self(complaint) if each]:
+            raise UnsupportedError(complaints[0])
+        return result

@@ -9,7 +9,7 @@ from opforge.errors import ArgumentError, ArgumentTypeError
 from opforge.families import collective
 from opforge.families.epilogue import EpilogueResult
 from opforge.functions import Array, DType, Stream
-from opforge.generator.team import BUFFER_BYTES, TeamMemory
+from opforge.generator.team import BUFFER_BYTES, HEAP_BYTES, TeamMemory
 from opforge.manifest.call import device_for_host_arrays
 from opforge.manifest.choosing import (
     Choices,
@@ -22,9 +22,11 @@ from opforge.manifest.choosing import (
 from opforge.manifest.tracers import dynamo_is_tracing
 from opforge.runtime.locks import freed_on_fork
 from opforge.runtime.peers import Peers, Seat
+from opforge.teams import arrays
 
 _TIMEOUT = 60.0
-_BUFFER_STEP, _MOST_BUFFER_BYTES = 32 << 10, 1 << 31
+_SIZE_STEP = 32 << 10
+_MOST_BUFFER_GIB, _MOST_HEAP_GIB = 2, 1024
 
 
 class Team:
@@ -40,6 +42,7 @@ class Team:
     transport: str
     """ "peer" or "process_group"."""
     buffer_bytes: int
+    heap_bytes: int
     _seat: Seat | None
     _fallback: Any
     _one_call_at_a_time: threading.Lock
@@ -48,17 +51,20 @@ class Team:
         raise ArgumentTypeError("make a team with Team.local(ranks) or Team.from_process_group()")
 
     @classmethod
-    def local(cls, ranks: int, *, timeout: float = _TIMEOUT, buffer_bytes: int = BUFFER_BYTES) -> "Team":
+    def local(
+        cls, ranks: int, *, timeout: float = _TIMEOUT, buffer_bytes: int = BUFFER_BYTES, heap_bytes: int = HEAP_BYTES
+    ) -> "Team":
         """Ranks that all run on the current GPU, or on the emulator. Its arrays have a first axis of ranks.
 
         Args:
             ranks: From 2 to 8.
             timeout: The seconds that a rank waits for the others, before the team fails.
             buffer_bytes: Each rank's room for data in flight, a multiple of 32 KiB. Larger calls go in pieces.
+            heap_bytes: Each rank's room for the arrays of `empty`, a multiple of 32 KiB. The first one allocates it.
         """
-        _check_settings(timeout, buffer_bytes)
+        _check_settings(timeout, buffer_bytes, heap_bytes)
         layout = TeamMemory.local(ranks, buffer_bytes)
-        return cls._of(Seat(Peers.local(device_for_host_arrays(), layout, timeout), layout))
+        return cls._of(Seat(Peers.local(device_for_host_arrays(), layout, timeout, heap_bytes), layout))
 
     @classmethod
     def from_process_group(
@@ -67,6 +73,7 @@ class Team:
         *,
         timeout: float = _TIMEOUT,
         buffer_bytes: int = BUFFER_BYTES,
+        heap_bytes: int = HEAP_BYTES,
         transport: str | None = None,
     ) -> "Team":
         """The ranks of a torch.distributed group, each on its current GPU.
@@ -75,14 +82,15 @@ class Team:
             group: A process group that this rank belongs to; else the default one.
             timeout: The seconds that a rank waits for the others, before the team fails.
             buffer_bytes: Each rank's room for data in flight, a multiple of 32 KiB. Larger calls go in pieces.
+            heap_bytes: Each rank's room for the arrays of `empty`, a multiple of 32 KiB. The first one allocates it.
             transport: "peer" or "process_group", to insist on one; else the first if all ranks can share memory.
         """
-        _check_settings(timeout, buffer_bytes)
+        _check_settings(timeout, buffer_bytes, heap_bytes)
         if transport not in (None, "peer", "process_group"):
             raise ArgumentError(f"transport is {transport!r}; pass 'peer', 'process_group' or None")
         from opforge.teams.joining import join
 
-        return cls._of(join(group, timeout, buffer_bytes, transport))
+        return cls._of(join(group, timeout, buffer_bytes, heap_bytes, transport))
 
     @classmethod
     def _of(cls, link: Any) -> "Team":
@@ -91,6 +99,7 @@ class Team:
         team._one_call_at_a_time = freed_on_fork(threading.Lock())
         team.transport = "peer" if is_peer else "process_group"
         team.ranks, team.rank, team.buffer_bytes = link.layout.ranks, link.layout.rank, link.layout.buffer_bytes
+        team.heap_bytes = (link.peers if is_peer else link).heap.nbytes
         return team
 
     def member(self, rank: int) -> "Team":
@@ -108,6 +117,29 @@ class Team:
             raise ArgumentError("a team with the process_group transport has no memory for kernels to share")
         self._seat.peers.check()
         return self._seat.peers.address + self._seat.layout.offsets[self.rank or 0]
+
+    def empty(self, shape: int | Sequence[int], dtype: DType) -> Array:
+        """An unwritten array in the team's heap, where the other ranks reach it with no copy.
+
+        Every rank makes the same arrays in the same order. One gives its room back when it and its views are let go.
+
+        Args:
+            shape: In a whole local team, it begins with the number of ranks.
+            dtype: torch's gives a tensor. NumPy's gives a CuPy array, and a name such as "bf16" a tensor; but on the
+                emulator, both give a NumPy array. The process_group transport always gives tensors.
+        """
+        if dynamo_is_tracing():
+            from opforge.torch import untraced
+
+            return untraced(self.empty, shape, dtype)
+        with self._one_call_at_a_time:
+            if self._seat is None:
+                self._fallback.require_usable()
+                return arrays.empty(self._fallback.heap, self._fallback.layout, shape, dtype, "torch")
+            peers = self._seat.peers
+            peers.check()
+            library = arrays.library_for(dtype, is_on_gpu=not peers.device.is_host)
+            return arrays.empty(peers.heap, self._seat.layout, shape, dtype, library)
 
     @refuses_unknown_keywords
     def allreduce(
@@ -255,6 +287,7 @@ class Team:
         pow2: bool | None = None,
         epsilon: float = 0,
         scale_layout: str = "te",
+        scale_rounding: str = "up",
         rounding: str = "once",
         constant: Sequence[str] = (),
         out: Array | None = None,
@@ -269,14 +302,15 @@ class Team:
         Each rank takes its own `x`, adds it over `axis` or `index` with its `weights`, and applies its `row_scale` and
         `column_scale`. Those f32 rows are added in rank order. Every rank then applies `alpha` and `bias`; the
         `activation` (with `negative_slope`, or `lower_bound` and `upper_bound`); the `residual`; the `norm` (with
-        `norm_weight`, `norm_bias`, `norm_offset` and `eps`); and `scale` and `amax`, or `block` (with `pow2`, `epsilon`
-        and `scale_layout`). It writes its own `out`, of `out_dtype`, and its own `residual_out`, `normed` and
-        `scale_inv`. `rounding` and `constant` are as in `opforge.epilogue`; config, stream and pdl as in `allreduce`.
+        `norm_weight`, `norm_bias`, `norm_offset` and `eps`); and `scale` and `amax`, or `block` (with `pow2`,
+        `epsilon`, `scale_layout` and `scale_rounding`). It writes its own `out`, of `out_dtype`, and its own
+        `residual_out`, `normed` and `scale_inv`. `rounding` and `constant` are as in `opforge.epilogue`; config, stream
+        and pdl as in `allreduce`.
 
         In a local team, x, index, weights, row_scale, column_scale and the outputs have a first axis of ranks, which
         `axis` does not count. The residual may have one, and the other arrays are shared.
         """
-        types = self._dtype("x", x), output_dtype(out_dtype, out)
+        types = self._dtype("x", x), output_dtype(out_dtype, out, may_be_packed=True)
         working = optional_dtype("residual", residual), optional_dtype("norm_weight", norm_weight)
         choices = collective.epilogue_name, *types, *working, rounding, activation, norm, block
         keywords = {
@@ -302,6 +336,7 @@ class Team:
             "pow2": pow2,
             "epsilon": epsilon,
             "scale_layout": scale_layout,
+            "scale_rounding": scale_rounding,
             "constant": constant,
             "out": out,
             "scale_inv": scale_inv,
@@ -351,8 +386,13 @@ class Team:
         return dtype_of(name, array)
 
 
-def _check_settings(timeout: Any, buffer_bytes: Any) -> None:
+def _check_settings(timeout: Any, buffer_bytes: Any, heap_bytes: Any) -> None:
     if not isinstance(timeout, Real) or not 0 < float(timeout) <= 1e6:
         raise ArgumentError(f"timeout is {timeout!r}; pass seconds, above 0 and up to a million")
-    if type(buffer_bytes) is not int or buffer_bytes % _BUFFER_STEP or not 0 < buffer_bytes <= _MOST_BUFFER_BYTES:
-        raise ArgumentError(f"buffer_bytes is {buffer_bytes!r}; pass a multiple of 32 KiB, up to 2 GiB")
+    _check_size("buffer_bytes", buffer_bytes, _MOST_BUFFER_GIB)
+    _check_size("heap_bytes", heap_bytes, _MOST_HEAP_GIB)
+
+
+def _check_size(name: str, nbytes: Any, most_gib: int) -> None:
+    if type(nbytes) is not int or nbytes % _SIZE_STEP or not 0 < nbytes <= most_gib << 30:
+        raise ArgumentError(f"{name} is {nbytes!r}; pass a multiple of 32 KiB, up to {most_gib} GiB")

@@ -58,6 +58,8 @@ def results():
     with pytest.raises(ValueError, match="disagree on buffer_bytes"):
         opforge.Team.from_process_group(buffer_bytes=(rank + 1) << 16)
 
+    in_the_heap()
+
     pair = dist.new_group([ranks - 2, ranks - 1])
     if rank >= ranks - 2:
         with make_team(group=pair) as team:
@@ -66,6 +68,33 @@ def results():
     # Even after a team that left a rank out.
     with falls_back if device == "cpu" else nullcontext(), opforge.Team.from_process_group() as team:
         assert torch.equal(team.allreduce(own), sum(x))
+
+
+def in_the_heap():
+    with make_team() as team:
+        held, out = team.empty(own.shape, torch.float32), team.empty(own.shape, "f32")
+        assert held.device == own.device
+        held.copy_(own)
+        assert torch.equal(team.allreduce(held), sum(x)) and torch.equal(team.allgather(held), x.flatten(0, 1))
+        assert torch.equal(team.allreduce(held, out=out), sum(x))
+        normed = team.epilogue(held, norm="rms", config="two_shot_block_row_t128_g2").out
+        assert torch.equal(normed, opforge.epilogue(x, axis=0, norm="rms").out)
+        assert torch.equal(team.allreduce(held, "max", out=held), x.amax(0))
+        with pytest.raises(MemoryError, match="no room for 1,073,741,824 bytes"):
+            team.empty(1 << 28, "f32")
+        with pytest.raises(ValueError, match=r"ranks 0 and 1 disagree .* shape \(8,\), and .* shape \(9,\)"):
+            team.empty(8 + (rank == 1), "f32")
+        # One rank is slow to let an array go, and all must still put the next at one place.
+        lingering = out if rank == 1 else None
+        del out
+        assert torch.equal(team.allreduce(team.empty(own.shape, "f32").copy_(own)), sum(x))
+        del lingering
+    for other in (lambda team: team.empty(own.shape, "f32"), lambda team: own):
+        with pytest.raises(ValueError, match=r"disagree.*heap"), make_team() as team:
+            arrays = team.empty(own.shape, "f32"), other(team)
+            team.allreduce(arrays[rank == 1])
+    with pytest.raises(ValueError, match="disagree on heap_bytes"):
+        opforge.Team.from_process_group(heap_bytes=(rank + 1) << 16)
 
 
 def killed():

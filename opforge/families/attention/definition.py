@@ -81,6 +81,18 @@ class AttentionMerge(Definition):
             "base": 2 if base == "2" else base,
         }
 
+    def flag_values(self, problem: MergeProblem) -> Mapping[str, Any]:
+        *tokens, heads = (1, *problem.tensors["lse_out"].shape)
+        is_outermost = problem.splits.strides["values"] in (0, max(problem.tensors["values"].strides))
+        return {
+            "tokens": math.prod(tokens),
+            "splits": problem.splits.extent,
+            "heads": heads,
+            "head_dim": problem.columns.extent,
+            "base": "2" if problem.log2_of_base == 1 else "e",
+            "outermost": "splits" if is_outermost else "tokens",
+        }
+
     def check_calls(self) -> Iterator[Mapping[str, Any]]:
         for sizes in ((0, 2, 2, 8), (2, 0, 2, 8), (2, 3, 1, 0), (1, 1, 1, 1), (3, 5, 2, 13), (1, 300, 2, 24)):
             yield self.example(*sizes)

@@ -66,6 +66,10 @@ class AxisReduce(Definition):
         before, after = (outer,) * (outer != 1), (inner,) * (inner != 1)
         return {"x": Tensor.dense(self.formula.input, (*before, length, *after)), "axis": len(before)}
 
+    def flag_values(self, problem: ReduceProblem) -> Mapping[str, Any]:
+        inner = problem.kept[0].extent if problem.form == "columns" else 1
+        return {"outer": problem.outputs // max(inner, 1), "length": problem.length, "inner": inner}
+
     def check_calls(self) -> Iterator[Mapping[str, Any]]:
         element, output = self.formula.input, self.formula.output
         for sizes in (

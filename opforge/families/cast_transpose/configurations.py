@@ -6,7 +6,7 @@ from typing import ClassVar
 
 from tensor_layouts import Layout
 
-from opforge.families.cast_transpose.formula import BLOCK, Formula
+from opforge.families.cast_transpose.formula import NVFP4, SQUARE, TILE, Formula
 from opforge.generator import TVTiler
 from opforge.generator.swizzle import conflict_free
 from opforge.generator.tensor import WIDEST_ACCESS
@@ -23,6 +23,10 @@ class Tiling:
     vector: int
     depth: int
     streaming: bool = False
+    least_adjacent: int = 1
+    """Of a thread's columns, even where they are loaded one by one."""
+    packed: int = 1
+    """The values in an element of the output."""
 
     def __str__(self) -> str:
         return f"tile_{self.rows}x{self.columns}_v{self.vector}_d{self.depth}{'_cs' * self.streaming}"
@@ -32,8 +36,12 @@ class Tiling:
         return self.vector == 1
 
     @property
+    def adjacent(self) -> int:
+        return max(self.vector, self.least_adjacent)
+
+    @property
     def across(self) -> int:
-        return min(self.columns // self.vector, 32)
+        return min(self.columns // self.adjacent, 32)
 
     @property
     def width(self) -> int:
@@ -46,11 +54,12 @@ class Tiling:
 
     @cached_property
     def tilers(self) -> dict[str, TVTiler]:
-        rows, columns, vector, threads = self.rows, self.columns, self.vector, self.threads
+        columns, adjacent, threads = self.columns, self.adjacent, self.threads
         load = Layout(
-            ((self.across, rows // self.depth), (vector, self.width // vector, self.depth)),
-            ((vector, self.depth * columns), (1, self.across * vector, columns)),
+            ((self.across, self.rows // self.depth), (adjacent, self.width // adjacent, self.depth)),
+            ((adjacent, self.depth * columns), (1, self.across * adjacent, columns)),
         )
+        rows = self.rows // self.packed
 
         def store(run: int) -> TVTiler:
             lanes = min(rows // run, 32)
@@ -59,7 +68,7 @@ class Tiling:
             return TVTiler(Layout(((lanes, lines), values[0]), ((run, rows), values[1])), (rows, columns))
 
         wide = WIDEST_ACCESS // self.output_bytes
-        return {"load": TVTiler(load, (columns, rows)), "store": store(wide), "single_store": store(1)}
+        return {"load": TVTiler(load, (columns, self.rows)), "store": store(wide), "single_store": store(1)}
 
     @cached_property
     def swizzle(self) -> dict[int, int]:
@@ -69,23 +78,30 @@ class Tiling:
             row, column = divmod(self.tilers["load"].layout_tv(thread, 0), self.columns)
             return (column * self.rows + row) // self.depth
 
-        store = self.tilers["store"].layout_tv
-        return conflict_free(self.depth * self.output_bytes, written, lambda thread: store(thread, 0) // self.depth)
+        store, run = self.tilers["store"].layout_tv, self.depth // self.packed
+        return conflict_free(run * self.output_bytes, written, lambda thread: store(thread, 0) // run)
 
     def column_table(self, threads: int) -> int:
         """The floats in one of the template's ColumnTables."""
-        return self.width * (-(-threads // 32) * 32 + 32 // self.vector)
+        return self.width * (-(-threads // 32) * 32 + 32 // self.adjacent)
 
     @property
-    def vector_partials(self) -> int:
+    def partials(self) -> int:
         """The floats of row and column maxima, whose room the transposed tile then takes over."""
         return max(self.column_table(self.threads) + self.across * (self.rows + 4), self.rows * self.columns // 4)
 
+    @staticmethod
+    def codes(formula: Formula) -> int:
+        """The entries in NVFP4's table of factors."""
+        return 256 if formula.scaling is NVFP4 else 0
+
     def shared_bytes(self, formula: Formula) -> int:
-        if formula.block == "vector":
-            return 4 * (self.vector_partials + self.rows + self.column_table(self.across))
-        floats = 32 + formula.dbias * self.column_table(self.threads)
-        return self.rows * self.columns * self.output_bytes + 4 * floats
+        sums = self.column_table(self.threads) if formula.dbias else 0
+        if not formula.block or formula.scaling is SQUARE:
+            return self.rows * self.columns * self.output_bytes + 4 * (32 + sums)
+        blocks = self.rows // formula.length
+        factors = blocks * (self.rows + 4) + self.column_table(blocks * self.across)
+        return 4 * (self.partials + factors + self.codes(formula) + sums)
 
 
 @dataclass(frozen=True)
@@ -123,20 +139,26 @@ Configuration = Tiling | Overlapping
 
 
 def configurations(formula: Formula) -> tuple[Configuration, ...]:
-    tilings = _tilings(WIDEST_ACCESS // formula.input.size, formula.output.size, bool(formula.block), formula.gated)
+    vector = WIDEST_ACCESS // formula.input.size
+    if formula.block:
+        # An activation's results stay in registers as f32, so a thread has room for fewer.
+        return _square_tilings(min(vector, 4) if formula.activation else vector, formula.length, formula.output.packed)
+    tilings = _tilings(vector, formula.output.size, formula.has_halves)
     # Anything more than a cast would be too dear to do twice, or needs the whole of the neighbouring tile. From f32 it
     # measured no quicker.
-    only_casts = (formula.input.size, formula.output.size) == (2, 1) and not (
-        formula.block or formula.activation or formula.dbias
-    )
-    return (*tilings, Overlapping()) if only_casts else tilings
+    return (*tilings, Overlapping()) if formula.only_casts else tilings
 
 
 @cache
-def _tilings(vector: int, output_bytes: int, blockwise: bool, gated: bool) -> tuple[Tiling, ...]:
+def _square_tilings(vector: int, block_length: int, packed: int) -> tuple[Tiling, ...]:
+    # A thread's columns must all lie in one block.
+    tiling = partial(Tiling, 1, TILE, TILE, depth=8, least_adjacent=1 if block_length == TILE else 4, packed=packed)
+    return tiling(vector), tiling(vector, streaming=True), tiling(1)
+
+
+@cache
+def _tilings(vector: int, output_bytes: int, gated: bool) -> tuple[Tiling, ...]:
     tiling, deep = partial(Tiling, output_bytes), min(8, WIDEST_ACCESS // output_bytes)
-    if blockwise:
-        return tiling(BLOCK, BLOCK, vector, 8), tiling(BLOCK, BLOCK, vector, 8, True), tiling(BLOCK, BLOCK, 1, 8)
     wide = (
         tiling(128, 64, vector, 4),
         tiling(64, 64, vector, 4),

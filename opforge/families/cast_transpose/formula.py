@@ -1,114 +1,156 @@
 """What a cast-transpose computes: its types, what is fused into it, and how it is scaled."""
 
 from dataclasses import dataclass
-from functools import cache
 from itertools import product
-from typing import Any, Literal
+from typing import Literal
 
-from opforge.errors import ArgumentError, ArgumentTypeError, unknown_name
-from opforge.families.activations import BUILT_IN, Activation, activations, is_built_in
+from opforge.families.activations import Activation
+from opforge.families.quantise import largest
 from opforge.families.stages.activation import Activate
 from opforge.families.stages.base import headers_of
-from opforge.families.stages.given_scale import GivenScale
-from opforge.families.stages.quantise import Quantise
-from opforge.families.switch import switch
-from opforge.generator.elements import ELEMENT_TYPES, ElementType, element_type
+from opforge.families.stages.scale_rules import Exponent, Ratio, Rule, TwoLevel
+from opforge.generator.elements import E2M1, ELEMENT_TYPES, ElementType
 
-BLOCK = 128
-INPUTS = [ELEMENT_TYPES[name] for name in ("bf16", "f16", "f32")]
-FP8 = [ELEMENT_TYPES[name] for name in ("e4m3", "e5m2")]
-_TYPES = list(product(INPUTS, FP8 + INPUTS))
-_BLOCKS: dict[Any, Literal["square", "vector"]] = {(BLOCK, BLOCK): "square", (1, BLOCK): "vector"}
-# The casts keep these, whatever a program registers.
-_DIFFERENTIABLE = {name: activation for name, activation in BUILT_IN.items() if activation.derivative}
+TILE = 128
+"""The side of a tile, where scales go by blocks or rows."""
+INPUTS = tuple(ELEMENT_TYPES[name] for name in ("bf16", "f16", "f32"))
+FP8 = tuple(ELEMENT_TYPES[name] for name in ("e4m3", "e5m2"))
+
+Block = tuple[int, int] | Literal["row"]
+
+
+@dataclass(frozen=True)
+class Scaling:
+    name: str
+    outputs: tuple[ElementType, ...]
+    """The first is the default."""
+    block: Block | None = None
+    """What shares a scale, unless the whole matrix does."""
+
+    @property
+    def types(self) -> list[tuple[ElementType, ElementType]]:
+        return list(product(INPUTS, self.outputs))
+
+
+GIVEN = Scaling("given", FP8 + INPUTS)
+CURRENT = Scaling("current", FP8)
+SQUARE = Scaling("square_blockwise", FP8, (128, 128))
+VECTOR = Scaling("vector_blockwise", FP8, (1, 128))
+VECTOR64 = Scaling("vector64_blockwise", FP8, (1, 64))
+ROW = Scaling("rowwise", FP8, "row")
+MX = Scaling("mx", (*FP8, E2M1), (1, 32))
+NVFP4 = Scaling("nvfp4", (E2M1,), (1, 16))
+SCALINGS = GIVEN, CURRENT, SQUARE, VECTOR, VECTOR64, ROW, MX, NVFP4
 
 
 @dataclass(frozen=True)
 class Formula:
     input: ElementType
     output: ElementType
+    scaling: Scaling = GIVEN
     activation: Activation | None = None
     backward: bool = False
     gated: bool = False
+    """It is a gate's backward pass. Forwards, the activation itself is a gate."""
     dbias: bool = False
-    block: Literal["square", "vector"] | None = None
 
     @property
     def name(self) -> str:
-        if self.block:
-            return f"quantize_transpose_{self.block}_blockwise_{self.input}_{self.output}"
+        stem = "cast_transpose" if self.scaling is GIVEN else f"quantize_transpose_{self.scaling.name}"
         fused = f"_{'d' * self.backward}{'gated_' * self.gated}{self.activation.name}" if self.activation else ""
-        return f"cast_transpose{'_dbias' * self.dbias}{fused}_{self.input}_{self.output}"
+        return f"{stem}{'_dbias' * self.dbias}{fused}_{self.input}_{self.output}"
+
+    @property
+    def block(self) -> Block | None:
+        return self.scaling.block
+
+    @property
+    def length(self) -> int:
+        """Of a block, within a tile."""
+        return self.block[1] if isinstance(self.block, tuple) else TILE
 
     @property
     def activate(self) -> Activate:
         return Activate(self.input, self.output, self.activation)
 
     @property
-    def quantise(self) -> GivenScale:
-        return Quantise(self.input, self.output, BLOCK) if self.block else GivenScale(self.input, self.output)
+    def only_casts(self) -> bool:
+        """From 16 bits to 8, with nothing fused."""
+        return (self.input.size, self.output.size) == (2, 1) and not (self.activation or self.dbias)
+
+    @property
+    def is_gate(self) -> bool:
+        return self.activate.halves == 2
+
+    @property
+    def has_halves(self) -> bool:
+        """One of its inputs has."""
+        return self.is_gate or self.gated
+
+    @property
+    def wraps(self) -> bool:
+        """Whether each half of a gated gradient has tiles of its own, which a block that spans the two needs."""
+        return self.gated and self.block is not None
+
+    @property
+    def tiles_per_block(self) -> int:
+        return 2 if self.gated and not self.wraps else 1
+
+    @property
+    def rule(self) -> Rule | None:
+        """How the scales that multiply v are found, if they are."""
+        if self.scaling is GIVEN:
+            return None
+        if self.scaling is MX:
+            return Exponent(self.output)
+        if self.scaling is NVFP4:
+            return TwoLevel(self.output)
+        return Ratio(self.output, largest(self.input), pow2=self.scaling is not CURRENT)
+
+    @property
+    def measuring_rule(self) -> Rule | None:
+        """That of the scales which span tiles, and so need a first pass over the input."""
+        if isinstance(self.rule, TwoLevel):
+            return self.rule.of_tensor
+        return self.rule if self.scaling in (CURRENT, ROW) else None
+
+    @property
+    def has_tensor_scale(self) -> bool:
+        return self.scaling in (GIVEN, CURRENT, NVFP4)
+
+    @property
+    def maxima(self) -> tuple[str, ...]:
+        """The outputs in which tiles gather largest magnitudes."""
+        gathered = {
+            GIVEN: ("amax",),
+            CURRENT: ("amax",),
+            ROW: ("scale_inv", "scale_inv_t"),
+            NVFP4: ("tensor_scale_inv",),
+        }
+        return gathered.get(self.scaling, ())
 
     @property
     def headers(self) -> list[str]:
-        """A wide output has an amax too."""
-        return [*self.quantise.headers, *headers_of([self.activate]), *["common/derivatives.cuh"] * self.backward]
+        found = ["stages/found_scale.cuh"] if self.rule else []
+        derivatives = ["common/derivatives.cuh"] if self.backward else []
+        return ["common/quantise.cuh", *found, *headers_of([self.activate]), *derivatives]
 
     @property
-    def operands(self) -> int:
-        """The tiles that a block reads."""
-        return 1 + self.backward + self.gated
+    def description(self) -> str:
+        f = self.activation and self.activation.name
+        if self.gated:
+            v = f"[{f}'(a) * x * b, x * {f}(a)] of act_input = [a, b]"
+        elif self.backward:
+            v = f"x * {f}'(act_input)"
+        else:
+            v = f"{f}(x)" if f else "x"
+        return f"{self._cast}, with v = {v}{'; dbias = v.sum(0)' * self.dbias}"
 
-
-@cache
-def _built_in() -> dict[str, tuple[Formula, bool]]:
-    directions = (False, False), (True, False), (True, True)
-    fusions = [(None, False, False), *((f, *direction) for f in _DIFFERENTIABLE.values() for direction in directions)]
-    listed = [
-        (Formula(*types, f, backward, gated, dbias), place == 4 * number % len(_TYPES))
-        for number, ((f, backward, gated), dbias) in enumerate(product(fusions, (False, True)))
-        for place, types in enumerate(_TYPES)
-    ]
-    listed += [(Formula(*types, block=block), True) for block in _BLOCKS.values() for types in product(INPUTS, FP8)]
-    return {formula.name: (formula, sampled) for formula, sampled in listed}
-
-
-def formulas() -> dict[str, tuple[Formula, bool]]:
-    """By name, with whether each is in the sample, which has every fusion and every pair of types."""
-    users = [Formula(*types, f, dbias=dbias) for f in _registered() for dbias in (False, True) for types in _TYPES]
-    # A registered name such as dgelu leaves the built-in operation in its place.
-    return _built_in() | {formula.name: (formula, True) for formula in users if formula.name not in _built_in()}
-
-
-def per_tensor_name(dtype: Any, output: ElementType, activation: Any, backward: bool, gated: Any, dbias: Any) -> str:
-    """The operation that `opforge.cast_transpose` runs."""
-    known = _DIFFERENTIABLE | {each.name: each for each in _registered() if each.name not in _DIFFERENTIABLE}
-    if activation is not None and activation not in list(known):
-        raise unknown_name("activation", activation, known)
-    function = known.get(activation)
-    if switch("gated", gated) and not backward:
-        raise ArgumentError("gated=True is a backward pass; pass activation and act_input with it")
-    if backward and not (function and function.derivative):
-        raise ArgumentError(f"act_input needs an activation with a derivative: {', '.join(_DIFFERENTIABLE)}")
-    formula = Formula(*_types(dtype, output, FP8 + INPUTS), function, backward, bool(gated), switch("dbias", dbias))
-    if formulas()[formula.name][0] != formula:
-        raise ArgumentError(f"{formula.name} is a built-in operation; register {activation} under another name")
-    return formula.name
-
-
-def blockwise_name(dtype: Any, output: ElementType, block: Any) -> str:
-    """The operation that `opforge.quantize_blockwise` runs."""
-    if not isinstance(block, tuple | list) or tuple(block) not in list(_BLOCKS):
-        raise ArgumentError(f"block is {block!r}; it must be {' or '.join(map(str, _BLOCKS))}")
-    return Formula(*_types(dtype, output, FP8), block=_BLOCKS[tuple(block)]).name
-
-
-def _registered() -> list[Activation]:
-    return [activation for activation in activations() if not is_built_in(activation)]
-
-
-def _types(dtype: Any, output: ElementType, outputs: list[ElementType]) -> tuple[ElementType, ElementType]:
-    if (element := element_type(dtype, "x")) not in INPUTS:
-        raise ArgumentTypeError(f"x holds {element}; it must hold one of {', '.join(map(str, INPUTS))}")
-    if output not in outputs:
-        raise ArgumentTypeError(f"the output type is {output}; it must be one of {', '.join(map(str, outputs))}")
-    return element, output
+    @property
+    def _cast(self) -> str:
+        if self.scaling is GIVEN:
+            return f"out = out_t.T = {self.output}(v{' * scale' * (self.output.size == 1)})"
+        if self.scaling is CURRENT:
+            return f"out = out_t.T = {self.output}(v * s) for one s from its largest magnitude"
+        shared = "row" if self.block == "row" else "block of {} x {}".format(*self.block or ())
+        return f"{self.output}(v * s) and {self.output}(v.T * s) for an s in each {shared}"

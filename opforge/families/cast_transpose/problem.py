@@ -1,150 +1,120 @@
-"""Checks a cast-transpose's call, and folds its leading axes into rows."""
+"""A checked cast-transpose, as its kernels see it: matrices of m x n, one for each group."""
 
-from dataclasses import dataclass
-from math import inf, prod
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NamedTuple
 
 from opforge.errors import ArgumentError
-from opforge.families.cast_transpose.formula import BLOCK, Formula
-from opforge.families.quantise import largest
-from opforge.families.stages.quantise import scale_mask
-from opforge.families.switch import switch
-from opforge.generator import Problem, Tensor, element_type
-from opforge.generator.tensor import WIDEST_ACCESS, Mode, coalesce, expect_output
+from opforge.families.stages.scale_layouts import PLAIN, ScaleLayout
+from opforge.generator import Problem, Tensor
+from opforge.generator.tensor import WIDEST_ACCESS, Mode, coalesce
 
 MOST_MODES = 4
-F32 = element_type("f32")
-BY_ROW = ("x", "act_input", "out")
+INPUTS = ("x", "act_input")
+BY_ROW = (*INPUTS, "out")
+
+Grouping = Literal["", "stacked", "offsets"]
+
+
+class View(NamedTuple):
+    """One group's part of an array."""
+
+    name: str
+    """The array's keyword."""
+    tensor: Tensor
+    pitch: int = 0
+    """From one group's part to the next."""
+    half: int = 0
+    """From a gate's first half to its second."""
+    layout: ScaleLayout = PLAIN
 
 
 @dataclass(frozen=True)
 class CastProblem(Problem):
+    views: Mapping[str, View]
+    """By the name of the kernels' parameter."""
     m: int
     n: int
-    """Of x, so half of a gated output's width."""
+    """What the tiles cover. With offsets, m is the rows of all the groups."""
     modes: list[Mode]
     """The loops over rows, innermost first."""
+    grouping: Grouping
+    groups: int
     scalars: dict[str, Any]
-    clears_amax: bool = False
+    gathers_maxima: bool
+    """Whether the formula's maxima start afresh, since the caller brought none, nor a scale that would spare them."""
+    scale_layout: str
+    is_turned: bool = False
 
     @property
     def is_strided(self) -> bool:
-        matrices = [self.tensors[name] for name in (*BY_ROW, "out_t") if name in self.tensors]
+        matrices = [self.views[name].tensor for name in (*BY_ROW, "out_t") if name in self.views]
         return len(self.modes) > 1 or any(t.strides[-1] != 1 for t in matrices if t.shape[-1] > 1)
+
+    @property
+    def elements(self) -> int:
+        return self.m * self.n * (self.groups if self.grouping == "stacked" else 1)
 
     @property
     def output_bytes(self) -> int:
         return sum(self.tensors[name].nbytes for name in ("out", "out_t") if name in self.tensors)
 
     def packs_rows(self, vector: int) -> bool:
-        strides = {name: stride for name, stride in self.modes[0].strides.items() if name in self.tensors}
-        return not self.is_strided and all(
-            self.tensors[name].aligns(vector, self.n, stride * (self.m > 1)) for name, stride in strides.items()
+        if self.is_strided or self.n % vector:
+            return False
+        views = {name: self.views[name] for name in BY_ROW if name in self.views}
+        return all(
+            view.tensor.aligns(
+                vector // view.tensor.element.packed, self.modes[0].strides[name] * (self.m > 1), view.pitch, view.half
+            )
+            for name, view in views.items()
         )
 
     @property
-    def entry(self) -> str:
-        """The leanest kernel that is right."""
+    def layout(self) -> str:
+        """That of the leanest kernel that is right."""
         if self.is_strided:
             return "strided"
-        out_t = self.tensors.get("out_t")
-        packs = out_t is None or out_t.aligns(WIDEST_ACCESS // out_t.element.size, self.m, out_t.strides[0])
-        return "aligned" if packs else "ragged"
+        if "out_t" not in self.views:
+            return "aligned"
+        _, out_t, pitch, half, _ = self.views["out_t"]
+        steps = self.m // out_t.element.packed, out_t.strides[0], pitch, half
+        return "aligned" if out_t.aligns(WIDEST_ACCESS // out_t.element.size, *steps) else "ragged"
+
+    @property
+    def reads_down_columns(self) -> bool:
+        """Whether the inputs are themselves transposes."""
+        x = self.views["x"].tensor
+        if x.shape[-1] <= 1 or x.strides[-1] == 1 or len(self.modes) > 1 or self.m <= 1:
+            return False
+        return all(self.modes[0].strides[name] == 1 for name in INPUTS if name in self.views)
+
+    def turned(self, *paired: str) -> "CastProblem":
+        """The same work on the transposes of the inputs, for which these outputs change places with their `_t`."""
+        counterparts = {name: f"{name}_t" for name in paired} | {f"{name}_t": name for name in paired}
+        views = {}
+        for name, view in self.views.items():
+            if name in BY_ROW:
+                shape = self.m, view.tensor.shape[-1]
+                strides = self.modes[0].strides[name], view.tensor.strides[-1]
+                step = -1 if name in INPUTS else 1
+                view = view._replace(tensor=replace(view.tensor, shape=shape[::step], strides=strides[::step]))
+            views[counterparts.get(name, name)] = view
+        rows = Mode(self.n, {name: views[name].tensor.strides[0] for name in BY_ROW if name in views})
+        return replace(self, views=views, m=self.n, n=self.m, modes=[rows], is_turned=True)
 
 
-def per_tensor(
-    formula: Formula,
-    x: Tensor,
-    amax: Tensor | None,
-    noop: Tensor | None,
-    out: Tensor | None,
-    out_t: Tensor | None,
-    scale_inv: Tensor | None,
-    scale: Any = None,
-    act_input: Tensor | None = None,
-    dbias: Tensor | None = None,
-) -> CastProblem:
-    tensors = {"x": _input(x)}
-    m, width = prod(x.shape[:-1]), x.shape[-1] * (1 + formula.gated)
-    if act_input is not None:
-        tensors["act_input"] = _matrix("act_input", act_input, x, width)
-    if isinstance(scale, Tensor):
-        tensors["scale"], scale = scale, None
-    if noop is not None:
-        tensors["noop"] = noop
-    tensors["out"] = _matrix("out", out or Tensor.dense(formula.output, (m, width)), x, width)
-    tensors["out_t"] = expect_output("out_t", out_t, formula.output, (width, m))
-    tensors["scale_inv"] = scale_inv or Tensor.dense(F32, (1,))
-    tensors["amax"] = amax or Tensor.dense(F32, (1,))
-    if formula.dbias:
-        tensors["dbias"] = expect_output("dbias", dbias, formula.input, (width,))
-    scalars = {"scale": 1 if scale is None else scale}
-    return CastProblem(tensors, m, x.shape[-1], _row_modes(tensors), scalars, clears_amax=amax is None)
-
-
-def blockwise(
-    formula: Formula,
-    x: Tensor,
-    epsilon: float,
-    pow2: Any,
-    rowwise: Any,
-    columnwise: Any,
-    out: Tensor | None,
-    scale_inv: Tensor | None,
-    out_t: Tensor | None,
-    scale_inv_t: Tensor | None,
-) -> CastProblem:
-    tensors = {"x": _input(x)}
-    m, n = prod(x.shape[:-1]), x.shape[-1]
-    scalars = {"epsilon": epsilon, "scale_mask": scale_mask(switch("pow2", pow2))}
-    if not epsilon >= 0:
-        raise ArgumentError(f"epsilon is {epsilon:g}; it must be 0 or more")
-    if largest(F32) < epsilon < inf:
-        raise ArgumentError(f"epsilon is {epsilon:g}; it must be a number that f32 can hold")
-    if not (switch("rowwise", rowwise) | switch("columnwise", columnwise)):
-        raise ArgumentError("rowwise and columnwise are both off, which leaves nothing to compute")
-    if rowwise:
-        tensors["out"] = _matrix("out", out or Tensor.dense(formula.output, (m, n)), x, n)
-        tensors["scale_inv"] = expect_output("scale_inv", scale_inv, F32, scales_shape(formula, m, n))
-    if columnwise:
-        tensors["out_t"] = expect_output("out_t", out_t, formula.output, (n, m))
-        tensors["scale_inv_t"] = expect_output("scale_inv_t", scale_inv_t, F32, scales_shape(formula, n, m))
-    for name, given in {"out": out, "scale_inv": scale_inv, "out_t": out_t, "scale_inv_t": scale_inv_t}.items():
-        if given is not None and name not in tensors:
-            raise ArgumentError(f"{name} is given, but {'rowwise' if columnwise else 'columnwise'} is off")
-    return CastProblem(tensors, m, n, _row_modes(tensors), scalars)
-
-
-def scales_shape(formula: Formula, rows: int, columns: int) -> tuple[int, int]:
-    """For a quantised matrix of this shape."""
-    down, across = -(-rows // BLOCK), -(-columns // BLOCK)
-    lines, places = (down, across) if formula.block == "square" else (across, rows)
-    return lines, -(-places // 4) * 4
-
-
-def _input(x: Tensor) -> Tensor:
-    if not x.shape:
-        raise ArgumentError("x has shape (); it must be (m, n), or have more leading axes")
-    return x
-
-
-def _matrix(name: str, given: Tensor, x: Tensor, width: int) -> Tensor:
-    """One that has x's leading axes, or has them folded."""
-    shapes = [(prod(x.shape[:-1]), width), *[(*x.shape[:-1], width)] * (len(x.shape) != 2)]
-    if given.shape not in shapes:
-        raise ArgumentError(f"{name} has shape {given.shape}; it must be {' or '.join(map(str, shapes))}")
-    return given
-
-
-def _row_modes(tensors: dict[str, Tensor]) -> list[Mode]:
-    leading = tensors["x"].shape[:-1]
-    if tensors["x"].size == 0:
+def row_modes(views: Mapping[str, View]) -> list[Mode]:
+    """Folds x's leading axes into rows."""
+    x = views["x"].tensor
+    if x.size == 0:
         return [Mode(1, dict.fromkeys(BY_ROW, 0))]
+    leading = x.shape[:-1]
     unfolded = Tensor.dense("s8", leading).strides
+    matrices = {name: views[name].tensor for name in BY_ROW if name in views}
     strides = {
         name: tensor.strides[:-1] if tensor.shape[:-1] == leading else [step * tensor.strides[0] for step in unfolded]
-        for name, tensor in tensors.items()
-        if name in BY_ROW
+        for name, tensor in matrices.items()
     }
     if len(modes := coalesce(leading, strides, keep_order=True)) > MOST_MODES:
         raise ArgumentError(f"x has more than {MOST_MODES} leading axes that do not merge; make it contiguous")

@@ -80,9 +80,9 @@ class OnTeam(Definition):
     def flops(self, problem: CollectiveProblem) -> int:
         return problem.elements * problem.team.ranks
 
-    def _entry(self, entry: Entry, configuration: Pattern) -> Entry:
+    def _entry(self, entry: Entry, configuration: Pattern, function: str = "collective") -> Entry:
         resident = self._launch_bound(configuration)
-        return replace(entry, function="collective", waits=True, resident_blocks=resident, ranks_along_x=True)
+        return replace(entry, function=function, waits=True, resident_blocks=resident, ranks_along_x=True)
 
     def _launch_bound(self, configuration: Pattern) -> int:
         """The blocks that a multiprocessor's registers must suffice for."""
@@ -148,6 +148,10 @@ class Collective(OnTeam):
 
     def problem_class(self, problem: CollectiveProblem) -> str:
         return f"ranks={problem.team.ranks} per_gpu={problem.team.sharers} elements<={size_class(problem.elements)}"
+
+    def flag_values(self, problem: CollectiveProblem) -> Mapping[str, Any]:
+        *rows, n = (1, *problem.shape)
+        return {"ranks": problem.team.ranks, "m": prod(rows), "n": n}
 
     def _runs(self, configuration: Exchange, problem: CollectiveProblem) -> int:
         return -(-problem.elements // self.tilers(configuration)["run"].shape[0])

@@ -46,9 +46,13 @@ class WithBarriers:
         """A warpgroup picks its barrier at run time, so the block is given all that a block can name."""
         return 16 if self.scope == "warpgroup" else 1
 
-    def most_blocks(self, team: TeamMemory) -> int:
+    @property
+    def most_blocks_with_flags(self) -> int:
         groups = self.threads // {"thread": 1, "warp": 32, "warpgroup": 128, "block": self.threads}[self.scope]
-        return min(team.buffer_bytes // self.block_bytes, MOST_GROUPS // groups)
+        return MOST_GROUPS // groups
+
+    def most_blocks(self, team: TeamMemory) -> int:
+        return min(team.buffer_bytes // self.block_bytes, self.most_blocks_with_flags)
 
 
 @dataclass(frozen=True)

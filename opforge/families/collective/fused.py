@@ -11,6 +11,7 @@ from opforge.errors import ArgumentTypeError
 from opforge.families import split_k
 from opforge.families.collective.base import TEAM_FIELDS, Collective, CollectiveProblem, on_every_rank, one_rank
 from opforge.families.collective.configurations import EXCHANGES, Exchange, WithBarriers
+from opforge.families.collective.heap import example_team, offsets_in_heap, with_places
 from opforge.families.split_k import arguments, examples, plan, reference
 from opforge.families.split_k.formula import F32, Formula, formulas
 from opforge.families.split_k.problem import SplitKProblem
@@ -65,8 +66,9 @@ class Fused(Collective):
             shares["out"] = one_rank("out", given["out"], team, pitches)
             own = arguments.make_problem(self.formula, **given | shares)
         tensors = {name: given[name] for name in own.tensors} | {"team": team}
+        action = with_places(self.name, offsets_in_heap(team, {"workspace": given["workspace"]}))
         # Every rank must go through its outputs in the same order, whatever its layout.
-        return FusedProblem(tensors, team, self.name, shares["out"].shape, pitches, replace(own, row_major=True))
+        return FusedProblem(tensors, team, action, shares["out"].shape, pitches, replace(own, row_major=True))
 
     def entries(self, configuration: Exchange) -> Sequence[Entry]:
         return [
@@ -101,9 +103,14 @@ class Fused(Collective):
             sums[rank] = reference.reference(plain_sum, call)["out"]
         return {**inputs, "workspace": sums, "axis": 0, "weights": None}
 
-    def example(self, ranks: int, m: int, n: int, partitions: int, **others: Any) -> dict[str, Any]:
-        call, team = examples.example(self.formula, m, n, partitions, **others), TeamMemory.local(ranks)
+    def example(self, ranks: int, m: int, n: int, partitions: int, heap: str = "none", **others: Any) -> dict[str, Any]:
+        call = examples.example(self.formula, m, n, partitions, **others)
+        team = example_team(ranks, heap, "workspace")
         return call | {name: on_every_rank(call[name], team) for name in self.per_rank if name in call} | {"team": team}
+
+    def flag_values(self, problem: Any) -> Mapping[str, Any]:
+        flags = dict(super().flag_values(problem))
+        return flags | {"n": flags["n"] * self.slots_per_run, "partitions": problem.own.partitions}
 
     def check_calls(self) -> Iterator[Mapping[str, Any]]:
         yield self.example(2, 0, 8, 4)

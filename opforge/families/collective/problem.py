@@ -1,6 +1,7 @@
 """Checks the call of an all-reduce, a reduce or an all-gather."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from itertools import product
 from math import prod
 from numbers import Integral
@@ -8,6 +9,7 @@ from typing import Any
 
 from opforge.errors import ArgumentError
 from opforge.families.collective.base import CollectiveProblem, on_every_rank, one_rank
+from opforge.families.collective.heap import offsets_in_heap, with_places
 from opforge.families.modes import MOST_MODES
 from opforge.generator import Input, Operands, Option, Output, Tensor
 from opforge.generator.elements import ElementType
@@ -25,6 +27,8 @@ class PlainProblem(CollectiveProblem):
     """Where in out each rank's tile is gathered."""
     root: int
     """Or -1."""
+    in_heap: Mapping[str, int]
+    """The offsets of the arrays that the other ranks may touch in place: x, and with it an all-reduce's out."""
 
     def modes(self, name: str) -> list[Mode]:
         return coalesce(self.x.shape, {name: (self.x if name == "x" else self.tile).strides}, keep_order=True)
@@ -34,6 +38,9 @@ class PlainProblem(CollectiveProblem):
         inner, *outer = self.modes(name)
         steps = (inner.extent, *offsets, *(mode.strides[name] for mode in outer))
         return inner.strides[name] == 1 and tensor.aligns(WIDEST_ACCESS // tensor.element.size, *steps)
+
+    def is_dense(self, name: str) -> bool:
+        return self.packs(name) and len(self.modes(name)) == 1
 
 
 def operands(pattern: str, element: ElementType) -> Operands:
@@ -68,11 +75,17 @@ def make_problem(
         tile, offsets = expect_shape("out", tile, own.shape), ()
     action = f"{name} to root {root}" if pattern == "reduce" else name
     tensors = {"x": x, "out": out, "team": team}
-    problem = PlainProblem(tensors, team, action, own.shape, pitches, own, tile, offsets, root)
+    problem = PlainProblem(tensors, team, action, own.shape, pitches, own, tile, offsets, root, {})
     for argument in ("x", "out"):
         if len(problem.modes(argument)) > MOST_MODES:
             raise ArgumentError(f"{argument} has more than {MOST_MODES} axes that do not merge; make it contiguous")
-    return problem
+    return _with_heap(problem, ("x", "out") if pattern == "allreduce" else ("x",))
+
+
+def _with_heap(problem: PlainProblem, names: tuple[str, ...]) -> PlainProblem:
+    offsets = offsets_in_heap(problem.team, {name: problem.tensors[name] for name in names})
+    dense = {name: offset for name, offset in offsets.items() if problem.is_dense(name)}
+    return replace(problem, action=with_places(problem.action, offsets, dense), in_heap=dense if "x" in dense else {})
 
 
 def _root(root: Any, ranks: int) -> int:

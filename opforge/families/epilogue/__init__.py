@@ -2,6 +2,7 @@
 
 from opforge.families.epilogue.definition import EpilogueResult, definitions, find_definition
 from opforge.families.epilogue.formula import operation_name
+from opforge.families.stages.scale_layouts import LAYOUTS
 from opforge.generator import Family, Flag
 
 __all__ = ["FAMILY", "EpilogueResult", "operation_name"]
@@ -15,6 +16,7 @@ FAMILY = Family(
         Flag("combine", "sum", "How they are added: sum, weighted or gather.", ("sum", "weighted", "gather")),
         Flag("scales", "none", "A GEMM's row and column scales: none or both.", ("none", "both")),
         Flag("bias", "none", "A bias of shape (n,) or (m, 1): none, n or m.", ("none", "n", "m")),
+        Flag("scale_layout", "te", "How blocks' scales are stored: te, plain, torch or deepgemm.", LAYOUTS),
     ),
     definitions=definitions,
     find=find_definition,

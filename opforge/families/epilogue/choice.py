@@ -29,6 +29,8 @@ def choose(formula: Formula, listed: Sequence[Tiling], problem: EpilogueProblem,
     if not listed[0].owns_row:
         return Choice(_tile(listed, width, 2 if is_crowded and _loads(formula, problem) <= _FEW_LOADS else 1), reason)
     whole = [tiling for tiling in listed if not tiling.loops and tiling.columns >= width]
+    if not is_crowded or not problem.is_packed or problem.partitions is not None:
+        whole = [tiling for tiling in whole if not tiling.is_snug]
     if not whole:
         return Choice(listed[-1], "the row does not fit in registers")
     columns = min(tiling.columns for tiling in whole)

@@ -35,6 +35,10 @@ class Tiling:
         return self.lanes * self.blocks * self.groups * GROUP
 
     @property
+    def is_snug(self) -> bool:
+        return (self.lanes, self.groups) in _SNUG
+
+    @property
     def threads(self) -> int:
         return _FEWEST_THREADS if self.lanes <= 32 and self.blocks == 1 else self.lanes
 
@@ -57,14 +61,16 @@ _IN_A_WARP = ((1, 1), (2, 1), (4, 1), (8, 1), (8, 2), (16, 1), (16, 2), (32, 1),
 _IN_A_BLOCK = tuple((lanes, groups) for lanes in (64, 128, 256, 512) for groups in (1, 2, 4))
 _LONGEST = (512, TILE // 512 // GROUP)
 _WIDEST = ((1024, 1), (1024, 2), (256, 8), _LONGEST)
+# A gate's arithmetic hides behind the loads of other rows, so a multiprocessor should hold as many as can fit.
+_SNUG = ((256, 5), (256, 6), (256, 7), (512, 5))
 _CLUSTERS = ((64, 1, 8), (128, 1, 8), (256, 1, 8), (256, 2, 8), (128, 1, 4), (256, 1, 4))
 _TILES = ((1, 1), (4, 1), (16, 1), (16, 2), (32, 1), (32, 2), (64, 1), (128, 1), (128, 2))
 
 
 @cache
-def configurations(owns_row: bool, fewest_lanes: int) -> tuple[Tiling, ...]:
+def configurations(owns_row: bool, fewest_lanes: int, is_gated: bool) -> tuple[Tiling, ...]:
     if owns_row:
-        listed = [Tiling(*shape) for shape in (*_IN_A_WARP, *_IN_A_BLOCK, *_WIDEST)]
+        listed = [Tiling(*shape) for shape in (*_IN_A_WARP, *_IN_A_BLOCK, *_WIDEST, *_SNUG * is_gated)]
         listed += [Tiling(*shape) for shape in _CLUSTERS]
         listed.append(Tiling(*_LONGEST, loops=True))
     else:

@@ -12,7 +12,6 @@ from opforge.families.epilogue.configurations import Tiling, configurations
 from opforge.families.epilogue.formula import PREFIX, Formula, formula_named
 from opforge.families.epilogue.problem import EpilogueProblem, make_problem
 from opforge.families.stages.base import headers_of
-from opforge.families.stages.quantise import Quantise
 from opforge.families.stages.twin import GROUP
 from opforge.generator import Choice, Definition, Entry, Operands, Option, Plan, Target, Tensor, TVTiler, element_type
 from opforge.generator.contract import size_class
@@ -36,11 +35,12 @@ class Epilogue(Definition):
         self.name = formula.name
         self.core = formula.name == f"{PREFIX}_{examples.CORE}"
         self.description = "; ".join(stage.description() for stage in formula.active)
-        self.elements = (element_type("f16"), element_type("bf16"), formula.output)
+        self.elements = (element_type("f16"), element_type("bf16"), *formula.quantise.elements)
         self.example = partial(examples.example, formula)
         # The groups that share a found scale must lie in one warp.
-        block = next(stage.block for stage in formula.stages if isinstance(stage, Quantise))
-        self.configurations = configurations(formula.statistics > 0, block // GROUP if isinstance(block, int) else 1)
+        block = formula.quantise.block
+        fewest_lanes = block // GROUP if isinstance(block, int) else 1
+        self.configurations = configurations(formula.statistics > 0, fewest_lanes, formula.halves > 1)
 
     @cached_property
     def operands(self) -> Operands:
@@ -66,7 +66,13 @@ class Epilogue(Definition):
 
     @cache  # noqa: B019  Definitions last as long as the process.
     def entries(self, tiling: Tiling) -> Sequence[Entry]:
-        problems = [self.problem(**call) for call in examples.typical_calls(self.formula, 2 * GROUP)]
+        calls = list(examples.typical_calls(self.formula, 2 * GROUP))
+        # With the norm's vectors, the looping kernel spills a few registers.
+        if tiling.loops:
+            calls = [
+                {name: value for name, value in call.items() if not name.startswith("norm_")} for call in calls[:2]
+            ]
+        problems = [self.problem(**call) for call in calls]
         # In these, the strided kernel with every operand spills a few registers.
         if tiling.groups > 2 or (tiling.groups == 2 and tiling.lanes == 1024):
             problems = [problem for problem in problems if problem.is_packed]
@@ -115,6 +121,9 @@ class Epilogue(Definition):
     def condition(self, name: str, values: np.ndarray, problem: EpilogueProblem) -> None:
         if name == "index" and values.size:
             values[:] = np.random.default_rng(0).permutation(values.size) % max(problem.tensors["x"].shape[0], 1)
+
+    def flag_values(self, problem: EpilogueProblem) -> Mapping[str, Any]:
+        return examples.flag_values(self.formula, problem)
 
     def check_calls(self) -> Iterator[Mapping[str, Any]]:
         return examples.check_calls(self.formula)

@@ -9,11 +9,12 @@ from opforge.errors import ArgumentTypeError, unknown_name
 from opforge.families.stages import STAGES
 from opforge.families.stages.activation import Activate
 from opforge.families.stages.base import F32, FLOATS, Stage
-from opforge.generator.elements import ELEMENT_TYPES, ElementType, element_type
+from opforge.families.stages.quantise import NVFP4, Quantise, block_length
+from opforge.generator.elements import E2M1, ELEMENT_TYPES, ElementType, element_type
 
 PREFIX = "reduce_add_linear_combination"
 INPUTS = (*FLOATS, ELEMENT_TYPES["s32"])
-OUTPUTS = (*FLOATS, *(ELEMENT_TYPES[name] for name in ("e4m3", "e5m2", "s8")))
+OUTPUTS = (*FLOATS, *(ELEMENT_TYPES[name] for name in ("e4m3", "e5m2", "e2m1", "s8")))
 _ROUNDINGS = ("once", "each")
 
 
@@ -51,6 +52,10 @@ class Formula:
     @property
     def after_gate(self) -> list[Stage]:
         return self.active[len(self.up_to_gate) :]
+
+    @property
+    def quantise(self) -> Quantise:
+        return next(stage for stage in self.stages if isinstance(stage, Quantise))
 
     @property
     def halves(self) -> int:
@@ -101,6 +106,8 @@ def chosen_formula(
     input = element_type(dtype, "x")
     if input not in INPUTS:
         raise ArgumentTypeError(f"x holds {input}; it must hold one of {', '.join(map(str, INPUTS))}")
+    if output is None and block_length(block) == NVFP4:
+        output = E2M1
     if output is None:
         name, of_operand = ("norm_weight", norm_weight) if residual is None else ("residual", residual)
         output = _working(input, None, None if of_operand is None else element_type(of_operand, name))

@@ -16,11 +16,15 @@ from opforge.generator.tensor import Mode
 _FEW_BLOCKS = 2
 
 
-def plan(formula: Formula, tiling: Tiling, problem: EpilogueProblem, target: Target) -> Plan:
+def require_clusters(tiling: Tiling, target: Target) -> None:
     if tiling.blocks > 1 and target.arch < 90:
         raise UnsupportedError(
             f"{tiling} has clusters, which need sm_90 or later, and {target.name} is sm_{target.arch}"
         )
+
+
+def plan(formula: Formula, tiling: Tiling, problem: EpilogueProblem, target: Target) -> Plan:
+    require_clusters(tiling, target)
     if all(problem.tensors[name].size == 0 for name in ("out", "scale_inv") if name in problem.tensors):
         return Plan([])
     entry = entry_for(formula, tiling, variant_for(formula, tiling, problem, target))

@@ -42,7 +42,8 @@ class EpilogueProblem(Problem):
         steps = [mode.strides[name] for mode in self.modes if mode.extent > 1]
         if name == "x":
             steps.append(self.rows.arguments.get("partition_stride", 0))
-        return self.tensors[name].aligns(GROUP, *steps)
+        tensor = self.tensors[name]
+        return tensor.aligns(GROUP // tensor.element.packed, *steps)
 
     @property
     def row_bytes(self) -> int:

@@ -8,7 +8,7 @@ import numpy as np
 from opforge.families.epilogue.formula import Formula
 from opforge.families.epilogue.problem import EpilogueProblem
 from opforge.families.quantise import saturate
-from opforge.families.stages.scale_layouts import laid_out
+from opforge.families.stages.scale_layouts import ScaleLayout
 from opforge.families.stages.twin import Twin, Values
 from opforge.generator import Interval
 from opforge.generator.boxes import BOX_ELEMENTS, boxes
@@ -32,17 +32,20 @@ def bounds(
                 continue
             element = problem.tensors[name].element
             if name not in ends:
-                shape = *rows.leading, values.low.shape[-1]
+                shape = *rows.leading, values.low.shape[-1] // element.packed
                 ends[name] = [np.empty(shape, element.dtype) for _ in range(1 if aim == "reference" else 2)]
             for whole, end in zip(ends[name], (values.low, values.high), strict=False):
                 whole[box] = saturate(end, element) if element.size == 1 else end
-    finished = {name: [_finished(name, end, problem, inputs) for end in both] for name, both in ends.items()}
+    layout = formula.quantise.layout(inputs)
+    finished = {name: [_finished(name, end, problem, inputs, layout) for end in both] for name, both in ends.items()}
     return {name: Interval(both[0], both[-1]) for name, both in finished.items()}
 
 
-def _finished(name: str, by_row: np.ndarray, problem: EpilogueProblem, inputs: Mapping[str, Any]) -> np.ndarray:
+def _finished(
+    name: str, by_row: np.ndarray, problem: EpilogueProblem, inputs: Mapping[str, Any], layout: ScaleLayout | None
+) -> np.ndarray:
     if name == "amax":
         return np.maximum(inputs["amax"], by_row.max(initial=-np.inf) if problem.rows.width else -np.inf)
-    if "padding_rows" in problem.rows.arguments and name == "scale_inv":
-        return laid_out(inputs.get("scale_layout", "te"), by_row.reshape(problem.rows.count, by_row.shape[-1]))
+    if name == "scale_inv" and layout:
+        return layout.laid_out(by_row.reshape(problem.rows.count, by_row.shape[-1]))
     return by_row.reshape(problem.tensors[name].shape)

@@ -19,6 +19,9 @@ _ABSENT, _AT_USE, _AFTER_WAIT, _BEFORE_WAIT = range(4)
 _REGISTERS_PER_MULTIPROCESSOR = 65536
 # What addresses and the like take, beside the data.
 _SPARE_REGISTERS = 32
+_SPARE_REGISTERS_FOR_X_ALONE = 24
+# With fewer partitions, a row's kernel without the loop over rounds is up to 0.25 us slower on an H200.
+_SHALLOWEST_ROW_ROUND = 8
 _NAME = re.compile(r"(packed|ragged|strided)(_nested)?(_cs)?_(all|by)(\d\d?)_in_(f32|f16|bf16)((?:_and_\w+)?)")
 _ARRAY = re.compile(r"(\w+?)_(f32|f16|bf16|s32|s64)(_constant)?")
 
@@ -74,7 +77,7 @@ def variant_for(formula: Formula, tiling: Tiling, problem: EpilogueProblem, targ
         depth = 1
         while depth < deepest and depth < problem.partitions:
             depth *= 2
-    is_one_round = depth > 1 and depth == problem.partitions
+    is_one_round = depth == problem.partitions and depth >= (_SHALLOWEST_ROW_ROUND if tiling.owns_row else 2)
     is_nested = len(problem.modes) > 1 or problem.layout == "strided"
     # Streaming loads gain up to 8% on a few deep rows, and lose 2% on many.
     streams = depth > 1 and target is not None and 5 * problem.tensors["x"].nbytes < target.l2_bytes
@@ -94,7 +97,7 @@ def trait(name: str) -> str:
 
 def _most_registers(tiling: Tiling) -> int:
     """Enough are left for a second block, where that leaves room for the row."""
-    blocks = 2 if tiling.groups == 8 and tiling.threads == 256 else 1
+    blocks = 2 if tiling.groups > 4 and tiling.threads == 256 else 1
     return min(tiling.most_registers, _REGISTERS_PER_MULTIPROCESSOR // (blocks * tiling.threads))
 
 
@@ -155,8 +158,11 @@ def _loading(formula: Formula, tiling: Tiling, variant: Variant) -> tuple[dict[s
     is_lean = variant.layout != "strided"
     batch = tiling.groups if is_lean else 1
     while batch > 1 and needed(batch) > room:
-        batch //= 2
+        batch = batch // 2 if batch % 2 == 0 else 1
     registers = needed(batch) if is_lean else room
+    if formula.halves > 1 and tiling.groups >= 4 and variant.is_packed and not (variant.depth or variant.arrays):
+        # Room for another row gains more than loads in flight do.
+        batch, registers = 1, _SPARE_REGISTERS_FOR_X_ALONE + GROUP * tiling.groups
     traits: dict[str, object] = {"kBatch": batch, **{trait(name): _ABSENT for name in formula.fetched}}
     # A residual comes from memory, and a vector most often from L2, so the residual has the first claim.
     for name, element, is_constant in sorted(variant.arrays, key=lambda array: array[0] != "residual"):

@@ -4,7 +4,7 @@ from opforge.families.split_k.definition import definitions
 from opforge.families.split_k.formula import operation_name
 from opforge.generator import Family, Flag
 
-__all__ = ["FAMILY", "operation_name"]
+__all__ = ["FAMILY", "operation_name", "yields"]
 
 FAMILY = Family(
     kind="split_k",
@@ -25,3 +25,8 @@ FAMILY = Family(
     ),
     definitions=definitions,
 )
+
+
+def yields(name: str) -> bool:
+    """Whether a user's family may take this name: split-K had none with these activations in its first release."""
+    return any(activation in name for activation in ("geglu", "qgelu", "srelu"))

@@ -20,7 +20,7 @@ def operands(formula: Formula, *, per_rank: bool = False) -> Iterator[Operand]:
     yield Input("workspace", formula.workspace, per_rank=per_rank)
     yield Input("source", formula.output, optional=True)
     yield Scalar("alpha", formula.accumulator, 1, or_array=True)
-    yield Scalar("beta", formula.accumulator, None, or_array=True)
+    yield Scalar("beta", formula.accumulator, None, or_array=True, stand_in=0)
     yield Output("out", formula.output, may_be="source")
     yield Option("axis", 0)
     yield Input("bias", (formula.output, formula.accumulator), optional=True)

@@ -74,6 +74,9 @@ class SplitK(Definition):
     ) -> Mapping[str, Tolerance]:
         return reference.tolerance(self.formula, inputs, peer)
 
+    def flag_values(self, problem: SplitKProblem) -> Mapping[str, Any]:
+        return examples.flag_values(self.formula, problem)
+
     def check_calls(self) -> Iterator[Mapping[str, Any]]:
         return examples.check_calls(self.formula)
 

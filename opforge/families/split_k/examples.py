@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from math import isfinite
 from typing import Any
 
 from opforge.families.split_k.formula import F32, Formula
+from opforge.families.split_k.problem import SplitKProblem
 from opforge.families.stages.rows import Rows
 from opforge.generator import Tensor
 
@@ -34,6 +36,22 @@ def example(
     for stage in formula.stages:
         call |= stage.example(Rows(formula.output, (*batch, m), n), {})
     return call
+
+
+def flag_values(formula: Formula, problem: SplitKProblem) -> dict[str, Any]:
+    tensors = problem.tensors
+    batch_count, m, n = (1, 1, *tensors["out"].shape)[-3:]
+    flags: dict[str, Any] = {"m": m, "n": n * (1 + formula.gated), "partitions": problem.partitions}
+    flags["beta"] = int("source" in tensors)
+    for name in ("alpha", "beta"):
+        value = problem.scalars[name]
+        if name not in tensors and value.imag == 0 and isfinite(value.real):
+            flags[name] = f"{value.real:g}"
+    if "bias" in tensors:
+        flags["bias"] = "n" if len(tensors["bias"].shape) == 1 else "m"
+    if "weights" in tensors:
+        flags["weights"] = "mk" if problem.partition_strides["weights"] == 1 else "km"
+    return flags | ({"batch_count": batch_count} if batch_count != 1 else {})
 
 
 def check_calls(formula: Formula) -> Iterator[dict[str, Any]]:

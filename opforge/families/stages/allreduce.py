@@ -50,8 +50,10 @@ class AllReduce(Stage):
 
     def sent(self, rows: Rows) -> ElementType:
         """The type that crosses ranks. A 16-bit x that is neither summed nor scaled gives the same sum as it is."""
-        is_changed = "partitions" in rows.arguments or any(name in rows.tensors for name in self.arrays if name != "x")
-        return self.input if self.input.size == 2 and not is_changed else F32
+        return self.input if self.input.size == 2 and not self.changes_x(rows) else F32
+
+    def changes_x(self, rows: Rows) -> bool:
+        return "partitions" in rows.arguments or any(name in rows.tensors for name in self.arrays if name != "x")
 
     def twin(self, twin: Twin, t: Values) -> Values:
         """Its arrays have a first axis of ranks."""

@@ -10,11 +10,8 @@ from opforge.families.quantise import largest, magnitudes, saturate
 from opforge.families.stages.base import F32, Stage
 from opforge.families.stages.rows import Rows
 from opforge.families.stages.twin import Twin, Values
-from opforge.generator import Field, Scalar, Tensor, Updated, element_type
+from opforge.generator import Field, Scalar, Tensor, Updated
 from opforge.generator.operands import Operand, Unused
-
-# A table, since torch.compile cannot trace the look-up of a type's limits.
-_LIMITS = {"s8": 127.0} | {name: largest(element_type(name)) for name in ("e4m3", "e5m2", "f16", "bf16", "f32")}
 
 
 @dataclass(frozen=True)
@@ -38,7 +35,7 @@ class GivenScale(Stage):
 
     @property
     def limit(self) -> float:
-        return _LIMITS[self.output.name]
+        return largest(self.output)
 
     def description(self) -> str:
         return f"times scale, as {self.output}" if self.saturates else f"as {self.output}"
@@ -73,12 +70,12 @@ class GivenScale(Stage):
         return t * twin.scalar("scale", 1)
 
     def with_torch(self, t: Any, given: Mapping[str, Any]) -> Any:
-        if self.is_given:
-            given["amax"].copy_(given["amax"].maximum(t.abs().max()))
-            t = t * given["scale"]
-        if not self.saturates:
+        from opforge.families.stages.torch_scales import saturated
+
+        if not self.is_given:
             return t
-        return t.clamp(-128, 127).round() if self.output.category == "integer" else t.clamp(-self.limit, self.limit)
+        given["amax"].copy_(given["amax"].maximum(t.abs().max()))
+        return saturated(t * given["scale"], self.output)
 
     def example(self, rows: Rows, flags: Mapping[str, Any]) -> dict[str, Any]:
         return {"scale": 24.0, "amax": Tensor.dense(F32, (1,))} if self.is_given else {}

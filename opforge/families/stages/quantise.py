@@ -7,20 +7,23 @@ from typing import Any, Literal, Self
 import numpy as np
 
 from opforge.errors import ArgumentError
-from opforge.families.quantise import largest, magnitudes
+from opforge.families.quantise import magnitudes
 from opforge.families.stages.base import F32
 from opforge.families.stages.given_scale import GivenScale
 from opforge.families.stages.rows import Placed, Rows
-from opforge.families.stages.scale_layouts import scales_tensor
+from opforge.families.stages.scale_layouts import PLAIN, STEPS, ScaleLayout, scale_layout
+from opforge.families.stages.scale_rules import Exponent, Ratio, Rule, TwoLevel
 from opforge.families.stages.twin import Twin, Values, padded_to
-from opforge.families.switch import switch
 from opforge.generator import Field, Option, Output, Scalar, Tensor
-from opforge.generator.elements import ElementType
+from opforge.generator.elements import E2M1, ElementType
 from opforge.generator.operands import Operand, Unused
 from opforge.generator.tensor import expect_shape
 
-_WORDS: dict[Any, str] = {None: "", "row": "rowwise", 128: "block128", 64: "block64"}
-_EXPONENT_ALONE = -(1 << 23)
+MX, NVFP4 = 32, 16
+_WORDS: dict[Any, str] = {None: "", "row": "rowwise", 128: "block128", 64: "block64", MX: "mx", NVFP4: "nvfp4"}
+_BLOCKS = [(1, length) for length in _WORDS if isinstance(length, int)]
+_OUTPUTS: dict[Any, tuple[str, ...]] = {MX: ("e4m3", "e5m2", "e2m1"), NVFP4: ("e2m1",)}
+_OUTPUTS |= dict.fromkeys(("row", 128, 64), ("e4m3", "e5m2", "s8"))
 
 
 @dataclass(frozen=True)
@@ -33,18 +36,35 @@ class Quantise(GivenScale):
 
     @classmethod
     def chosen(cls, input: ElementType, output: ElementType, **choices: Any) -> Self:
-        block = choices["block"]
-        if isinstance(block, tuple | list) and tuple(block) in ((1, 128), (1, 64)):
-            block = int(block[1])
-        elif block not in (None, "row"):
-            raise ArgumentError(f'block is {block!r}; it must be "row", (1, 128) or (1, 64)')
-        if block is not None and output.size > 1:
-            raise ArgumentError(f"block goes with e4m3, e5m2 and s8 outputs, and this one is {output}; pass out_dtype")
-        return cls(input, output, block)
+        given = choices["block"]
+        stage = cls(input, output, block_length(given))
+        if stage._suits_output:
+            return stage
+        if given is None:
+            raise ArgumentError("the output is e2m1; pass block=(1, 32) for MXFP4, or block=(1, 16) for NVFP4")
+        outputs = " or ".join(_OUTPUTS[stage.block])
+        raise ArgumentError(f"block goes with {outputs} if it is {given!r}, and the output is {output}; pass out_dtype")
 
     @classmethod
     def variants(cls, input: ElementType, output: ElementType) -> Iterable[Self]:
-        return [cls(input, output, block) for block in (_WORDS if output.size == 1 else [None])]
+        return [stage for block in _WORDS if (stage := cls(input, output, block))._suits_output]
+
+    @property
+    def _suits_output(self) -> bool:
+        return self.output is not E2M1 if self.block is None else self.output.name in _OUTPUTS[self.block]
+
+    @property
+    def rule(self) -> Rule:
+        """Where a scale is found."""
+        if self.block == MX:
+            return Exponent(self.output)
+        if self.block == NVFP4:
+            return TwoLevel(self.output)
+        return Ratio(self.output, pow2=self.output.category == "real")
+
+    @property
+    def elements(self) -> Sequence[ElementType]:
+        return (self.output, self.rule.element) if self.block else (self.output,)
 
     @property
     def word(self) -> str:
@@ -62,50 +82,92 @@ class Quantise(GivenScale):
     def is_given(self) -> bool:
         return self.saturates and self.block is None
 
+    @property
+    def has_tensor_scale(self) -> bool:
+        return self.block == NVFP4
+
     def description(self) -> str:
+        if self.block in (MX, NVFP4):
+            under = ", under the tensor's" * self.has_tensor_scale
+            return f"as {self.output}, with an {self.rule.element} scale for each {self.block}{under}"
         if self.block:
-            return f"as {self.output}, with a scale for each {'row' if self.block == 'row' else self.block}"
+            return f"as {self.output}, with a scale for each {self.block}"
         return super().description()
 
     def operands(self) -> Iterator[Operand]:
         yield Output("out", self.output, may_be="x")
-        if self.block:
-            yield Unused("scale", "scale is given, but block finds its own")
+        if self.block is None:
+            yield from super().operands()
+            yield Unused("scale_inv", "scale_inv is given, but no scale is found; pass block with it")
+        else:
+            if self.has_tensor_scale:
+                yield Scalar("scale", F32, None, or_array=True)
+            else:
+                yield Unused("scale", "scale is given, but block finds its own")
             yield Unused("amax", "amax goes with a given scale, and block finds its own")
-            yield Output("scale_inv", F32)
+            yield Output("scale_inv", self.rule.element)
+        yield from self._settings()
+
+    def _settings(self) -> Iterator[Operand]:
+        if self.block and isinstance(self.rule, Ratio):
             yield Option("pow2", None)
             yield Scalar("epsilon", "f64", 0)
         else:
-            yield from super().operands()
-            for name, default in {"scale_inv": None, "pow2": None, "epsilon": 0}.items():
-                yield Unused(name, f"{name} is given, but no scale is found; pass block with it", default=default)
+            for name, default in {"pow2": None, "epsilon": 0}.items():
+                message = f'{name} is given, but it goes with block="row", (1, 128) or (1, 64)'
+                yield Unused(name, message, default=default)
         if isinstance(self.block, int):
             yield Option("scale_layout", "te")
         else:
-            yield Unused("scale_layout", "scale_layout goes with block=(1, 128) or (1, 64)", default="te")
+            yield Unused("scale_layout", f"scale_layout goes with block={_either(_BLOCKS)}", default="te")
+        if self.block == MX:
+            yield Option("scale_rounding", "up")
+        else:
+            yield Unused("scale_rounding", "scale_rounding goes with block=(1, 32)", default="up")
 
     def fields(self) -> Sequence[Field]:
         if self.block is None:
             return super().fields()
-        padding = Field.value("padding_rows", "s32"), Field.value("padding_stride", "s64")
-        return Field.value("epsilon", F32), Field.value("scale_mask", "s32"), *(() if self.block == "row" else padding)
+        fields = list(self.rule.fields)
+        if self.has_tensor_scale:
+            fields += [Field.pointer("scale_pointer", F32), Field.value("scale", F32)]
+        if isinstance(self.block, int):
+            fields += [Field.value(name, "s32") for name in ("padding_rows", "padding_blocks")]
+            fields.append(Field.value("scale_steps", "s64", STEPS))
+        return fields
 
     def place(self, rows: Rows, given: Mapping[str, Any]) -> None:
+        if rows.width % self.output.packed:
+            raise ArgumentError(f"the output's width is {rows.width}; e2m1 holds two to a byte, and needs an even one")
         rows.add_matrix("out", given["out"], self.output)
         super().place(rows, given)
         if self.block is None:
             return
-        if not 0 <= given["epsilon"] < 1e38:
-            raise ArgumentError(f"epsilon is {given['epsilon']:g}; it must be 0 or more, and finite in f32")
-        rows.arguments["epsilon"] = given["epsilon"]
-        rows.arguments["scale_mask"] = scale_mask(self._is_pow2(given["pow2"]))
+        rows.arguments |= self.rule.arguments(given)
+        if self.has_tensor_scale:
+            if given["scale"] is None:
+                raise ArgumentError("block=(1, 16) needs scale, since no row knows the tensor's amax; pass 2688 / amax")
+            rows.add_scalar("scale", given["scale"])
         if isinstance(self.block, int):
-            _place_block_scales(rows, self.block, given["scale_layout"], given["scale_inv"])
+            self._place_block_scales(rows, -(-rows.width // self.block), given)
         else:
             rows.add_number_for_each_row("scale_inv", given["scale_inv"] or Tensor.dense(F32, (*rows.leading, 1)))
 
-    def _is_pow2(self, pow2: Any) -> bool:
-        return self.output.category == "real" if pow2 is None else switch("pow2", pow2)
+    def layout(self, given: Mapping[str, Any]) -> ScaleLayout | None:
+        """That of its blocks' scales, in which the leading axes are folded into one."""
+        return scale_layout(given.get("scale_layout", "te"), (1, self.block)) if isinstance(self.block, int) else None
+
+    def _place_block_scales(self, rows: Rows, blocks: int, given: Mapping[str, Any]) -> None:
+        layout = self.layout(given)
+        assert layout is not None
+        tensor = layout.tensor(self.rule.element, rows.count, blocks)
+        if given["scale_inv"] is not None:
+            tensor = expect_shape("scale_inv", given["scale_inv"], tensor.shape)
+        rows.add("scale_inv", tensor, Placed((0,) * len(rows.leading)))
+        padded_rows, padded_blocks = layout.padded(rows.count, blocks)
+        rows.arguments["padding_rows"] = padded_rows - rows.count
+        rows.arguments["padding_blocks"] = padded_blocks - blocks
+        rows.arguments["scale_steps"] = layout.steps(tensor.strides, blocks)
 
     def twin(self, twin: Twin, t: Values) -> Values:
         if not self.saturates:
@@ -115,65 +177,40 @@ class Quantise(GivenScale):
             return super().twin(twin, t)
         width = t.low.shape[-1]
         length, count = (max(width, 1), 1) if self.block == "row" else (int(self.block), -(-width // int(self.block)))
-        scale = self._found(twin, abs(t).rising(lambda end: _largest(end, length, count)))
-        twin.outputs["scale_inv"] = twin.loosened(scale.falling(np.reciprocal))
-        return t * scale.rising(lambda end: end.repeat(length, -1)[..., :width])
-
-    def _found(self, twin: Twin, most: Values) -> Values:
-        epsilon, pow2 = twin.scalar("epsilon", 0), self._is_pow2(twin.inputs.get("pow2"))
-        most = twin.loosened(most)
-        scale = most.falling(lambda end: found_scale(end, epsilon, self.limit, largest(F32), pow2))
-        if scale.is_exact:
-            return scale
-        # The rule is not monotonic at 0, nor at infinity.
-        ends = np.fmin(scale.low, scale.high), np.fmax(scale.low, scale.high)
-        may_be_tiny = (np.maximum(most.low, epsilon) == 0) & (most.high > 0)
-        return Values(ends[0], np.where(may_be_tiny, np.float32(largest(F32)), ends[1]))
+        most = abs(t).rising(lambda end: _largest(end, length, count))
+        found = self.rule.find(twin.loosened(most), twin.inputs)
+        twin.outputs["scale_inv"] = twin.loosened(found.stored)
+        factor = twin.loosened(found.factor) if self.has_tensor_scale else found.factor
+        return t * factor.rising(lambda end: end.repeat(length, -1)[..., :width])
 
     def with_torch(self, t: Any, given: Mapping[str, Any]) -> Any:
-        import torch
-        from torch.nn.functional import pad
+        if self.block is None:
+            return super().with_torch(t, given)
+        from opforge.families.stages import torch_scales
 
-        if self.block:
-            m, n = t.shape
-            length = n if self.block == "row" else self.block
-            blocks = pad(t, (0, -n % length)).unflatten(1, (-1, length))
-            most = blocks.abs().amax(2, keepdim=True)
-            scale = torch.where(most == 0, 1, self.limit / most)
-            if self.output.category == "real":
-                scale = (scale.view(torch.int32) & _EXPONENT_ALONE).view(torch.float32)
-            inverse = 1 / scale[:, :, 0]
-            given["scale_inv"].copy_(inverse if self.block == "row" else pad(inverse.t(), (0, -m % 4)))
-            t = (blocks * scale).flatten(1)[:, :n]
-        return super().with_torch(t, given)
+        length = t.shape[1] if self.block == "row" else int(self.block)
+        scaled, stored = torch_scales.by_blocks(t, (1, length), self.rule, given)
+        given["scale_inv"].copy_(torch_scales.laid_out(stored, self.layout(given) or PLAIN))
+        return torch_scales.saturated(scaled, self.output)
+
+    def example(self, rows: Rows, flags: Mapping[str, Any]) -> dict[str, Any]:
+        call = {"scale": 384.0} if self.has_tensor_scale else super().example(rows, flags)
+        return call | {"scale_layout": flags["scale_layout"]} if isinstance(self.block, int) else call
 
 
-def scale_mask(pow2: bool) -> int:
-    """The bits of a found scale that are kept."""
-    return _EXPONENT_ALONE if pow2 else -1
+def block_length(block: Any) -> Any:
+    """A stage's `block`, from the argument."""
+    if isinstance(block, tuple | list) and tuple(block) in _BLOCKS:
+        return int(block[1])
+    if block not in (None, "row"):
+        raise ArgumentError(f'block is {block!r}; it must be "row", {_either(_BLOCKS)}')
+    return block
 
 
-def found_scale(most: np.ndarray, epsilon: Any, limit: float, greatest: float, pow2: bool) -> np.ndarray:
-    """The twin of stages/found_scale.cuh."""
-    most = np.maximum(most, np.float32(epsilon))
-    scale = np.float32(limit) / most
-    scale = np.where(np.isinf(scale), np.float32(greatest), scale)
-    scale = np.where((most == 0) | np.isinf(most), np.float32(1), scale)
-    return (scale.view(np.int32) & scale_mask(pow2)).view(np.float32)
+def _either(choices: Sequence[Any]) -> str:
+    return f"{', '.join(map(str, choices[:-1]))} or {choices[-1]}"
 
 
 def _largest(values: np.ndarray, length: int, count: int) -> np.ndarray:
     """In each of a row's `count` runs of this length, ignoring NaN."""
     return padded_to(magnitudes(values), length * count).reshape(*values.shape[:-1], count, length).max(-1)
-
-
-def _place_block_scales(rows: Rows, block: int, layout: Any, given: Tensor | None) -> None:
-    """Their leading axes are folded into one."""
-    tensor = scales_tensor(layout, rows.count, -(-rows.width // block))
-    if given is not None:
-        tensor = expect_shape("scale_inv", given, tensor.shape)
-    row_stride, block_stride = reversed(tensor.strides) if layout == "te" else tensor.strides
-    strides = tuple(row_stride * rows_apart for rows_apart in Tensor.dense(F32, rows.leading).strides)
-    rows.add("scale_inv", tensor, Placed(strides, block_stride))
-    rows.arguments["padding_rows"] = -rows.count % 4 if layout == "te" else 0
-    rows.arguments["padding_stride"] = row_stride

@@ -44,7 +44,7 @@ class Rows:
 
     def add_matrix(self, name: str, given: Tensor | None, element: ElementType) -> None:
         """An array of the rows' shape. An output that is left out is dense."""
-        tensor = expect_output(name, given, element, self.shape)
+        tensor = expect_output(name, given, element, (*self.leading, self.width // element.packed))
         self.add(name, tensor, Placed(tensor.strides[:-1], tensor.strides[-1], is_along_row=True))
 
     def add_vector(self, name: str, tensor: Tensor | None, *, may_be_by_row: bool = False) -> None:

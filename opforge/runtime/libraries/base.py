@@ -10,8 +10,8 @@ from functools import cache
 from typing import Any, ClassVar, NamedTuple
 
 from opforge.errors import ArgumentError, OpforgeError, TooLargeError
-from opforge.generator import Tensor, element_type
-from opforge.generator.elements import ElementType
+from opforge.generator import Tensor
+from opforge.generator.elements import ElementType, array_element
 from opforge.runtime.device import Device
 
 Allocator = Callable[[Any, tuple[int, ...], int | None], Any]
@@ -49,6 +49,8 @@ class Library(ABC):
     strides_in_bytes: ClassVar[bool] = True
     scope: ClassVar[Mapping[str, Any]] = {}
     """What the expressions' other names stand for."""
+    holdings: ClassVar[str | None] = None
+    """If other arrays may lie within {x}: an expression for where those with these {addresses} do. See `holding`."""
 
     mark_written: Callable[[tuple[Any, ...]], None] | None = None
     """Tells the library that these arrays of its own have new contents."""
@@ -90,6 +92,10 @@ class Library(ABC):
         """
         return None
 
+    def holding(self, value: Any, array: Array, addresses: Mapping[str, int]) -> Array:
+        """The described array, in a call whose arrays have these addresses. It may depend on `holdings` alone."""
+        return array
+
     def stream_getter(self) -> Callable[[Any], int] | None:
         """A function of a GPU's number that gives the library's current stream there, if it has one."""
         return None
@@ -98,7 +104,7 @@ class Library(ABC):
         return _compiled(type(self), expression)(array)
 
     def _array(self, name: str, array: Any, dtype: Any, ordinal: int | None, writable: bool = True) -> Array:
-        element = element_type(dtype, name)
+        element = array_element(dtype, name)
         address = self.evaluate(self.address, array)
         shape = tuple(self.evaluate(self.shape, array))
         unit = element.size if self.strides_in_bytes else 1

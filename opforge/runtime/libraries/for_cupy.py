@@ -4,7 +4,7 @@ from typing import Any
 
 import cupy
 
-from opforge.generator.elements import ElementType
+from opforge.generator.elements import BYTES, ElementType
 from opforge.runtime.libraries.base import Allocator, Array, Library, Refusal, StreamHandle, no_memory, no_room
 
 
@@ -27,10 +27,12 @@ class Adapter(Library):
         return self._array(name, array, array.dtype, array.device.id)
 
     def allocator(self, name: str, element: ElementType) -> Allocator:
+        dtype = (BYTES if element.is_tiny_float else element).dtype  # CuPy has no FP8.
+
         def empty(like: Any, shape: tuple[int, ...], stream: int | None) -> Any:
             try:
                 with like.device, nullcontext() if stream is None else cupy_stream(stream):
-                    return cupy.empty(shape, element.dtype)
+                    return cupy.empty(shape, dtype)
             except MemoryError:
                 raise no_room(like.device, element, shape) from None
 

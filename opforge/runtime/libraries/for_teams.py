@@ -39,6 +39,7 @@ def _note_call(team: Any, stream: int) -> None:
 class Adapter(Library):
     address = "seat_of({x}).peers.address"
     shape = strides = "()"
+    holdings = "{x}._seat.peers.heap.holdings({addresses})"
     scope: ClassVar[Mapping[str, Any]] = {"seat_of": _seat}
     before_launch = staticmethod(_wait_for_last_call)
     after_launch = staticmethod(_note_call)
@@ -50,6 +51,9 @@ class Adapter(Library):
         seat = _seat(team)
         device = seat.peers.device
         return Array(self, seat.layout, seat.peers.address, device.ordinal, home=device)
+
+    def holding(self, team: Any, array: Array, addresses: Mapping[str, int]) -> Array:
+        return array._replace(tensor=team._seat.peers.heap.locate(team._seat.layout, addresses))
 
     def allocator(self, name: str, element: ElementType) -> Allocator:
         raise TypeError("outputs are allocated beside an array")

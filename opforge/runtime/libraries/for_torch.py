@@ -8,7 +8,7 @@ import torch
 from torch.autograd import forward_ad
 
 from opforge.errors import ArgumentError, ArgumentTypeError
-from opforge.generator.elements import ElementType
+from opforge.generator.elements import E2M1, ElementType
 from opforge.runtime.libraries import torch_private as private
 from opforge.runtime.libraries.base import Allocator, Array, Library, Refusal, Sizes, no_memory, no_room
 
@@ -48,7 +48,7 @@ _GRADIENT = Refusal("{x}.requires_grad and torch.is_grad_enabled()", ArgumentErr
 
 @cache
 def torch_dtype(element: ElementType) -> Any:
-    return getattr(torch, element.dtype.name)
+    return torch.float4_e2m1fn_x2 if element is E2M1 else getattr(torch, element.dtype.name)
 
 
 def on_stream(stream: int | None, like: Any) -> Any:

@@ -4,13 +4,15 @@ import ctypes
 from typing import Any, NamedTuple
 
 from opforge.errors import ArgumentTypeError
-from opforge.generator import Tensor, element_type
+from opforge.generator import Tensor
+from opforge.generator.elements import array_element
 
 # DLPack's numbers for them.
-_HOST_DEVICES = (1, 3)
+HOST_DEVICES = (1, 3)
 _GPU_DEVICES = (2, 13)
 _TYPE_PREFIXES = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}
-_TYPE_NAMES = {6: "bool", 10: "float8_e4m3fn", 12: "float8_e5m2"}
+_TYPE_NAMES = {6: "bool", 10: "float8_e4m3fn", 12: "float8_e5m2", 14: "float8_e8m0fnu"}
+_FLOAT4_E2M1 = 17
 _READ_ONLY = 1
 
 _is_capsule = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_char_p)(
@@ -63,7 +65,7 @@ def export(name: str, array: Any, stream: int) -> Export:
 
 def _from_dlpack(name: str, array: Any, stream: int) -> Export:
     device_type, _ = array.__dlpack_device__()
-    if device_type not in _HOST_DEVICES + _GPU_DEVICES:
+    if device_type not in HOST_DEVICES + _GPU_DEVICES:
         raise ValueError(f"it is on a device of DLPack's type {int(device_type)}, neither a CUDA GPU nor the host")
     on_gpu = device_type in _GPU_DEVICES
     try:
@@ -81,11 +83,19 @@ def _from_dlpack(name: str, array: Any, stream: int) -> Export:
     return Export(tensor, seen.data + seen.byte_offset, seen.device_id if on_gpu else None, writable, capsule)
 
 
+def address_in(capsule: Any) -> int:
+    """Of the first element, for a capsule of the form before DLPack 1.0."""
+    seen = _DLTensor.from_address(_capsule_pointer(capsule, b"dltensor"))
+    return seen.data + seen.byte_offset
+
+
 def _type_name(seen: _DLTensor) -> str:
     if seen.lanes == 1 and seen.type_code in _TYPE_PREFIXES:
         return f"{_TYPE_PREFIXES[seen.type_code]}{seen.bits}"
     if seen.lanes == 1 and seen.type_code in _TYPE_NAMES:
         return _TYPE_NAMES[seen.type_code]
+    if seen.lanes == 2 and seen.type_code == _FLOAT4_E2M1:
+        return "e2m1"
     return f"DLPack's type {seen.type_code} of {seen.lanes} x {seen.bits} bits"
 
 
@@ -99,5 +109,5 @@ def _from_interface(name: str, array: Any, stream: int) -> Export:
 
 
 def _tensor(name: str, dtype: Any, shape: Any, strides: Any) -> Tensor:
-    element = element_type(dtype, name)
+    element = array_element(dtype, name)
     return Tensor.dense(element, shape) if strides is None else Tensor(element, tuple(shape), tuple(strides))

@@ -44,6 +44,12 @@ inline float __int_as_float(int bits) { float x; memcpy(&x, &bits, 4); return x;
 inline unsigned __funnelshift_r(unsigned low, unsigned high, unsigned bits) {
   return ((unsigned long long)high << 32 | low) >> bits % 32;
 }
+inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
+  const unsigned long long bytes = (unsigned long long)high << 32 | low;
+  unsigned picked = 0;
+  for (int i = 0; i < 4; ++i) picked |= unsigned(bytes >> 8 * (selector >> 4 * i & 7) & 0xff) << 8 * i;
+  return picked;
+}
 inline unsigned __umulhi(unsigned a, unsigned b) { return (unsigned long long)a * b >> 32; }
 inline unsigned long long __umul64hi(unsigned long long a, unsigned long long b) { return (__uint128_t)a * b >> 64; }
 

@@ -161,7 +161,7 @@ unsigned shuffle_xor(unsigned mask, unsigned value, int distance) {
   return shuffle(mask, value, (current - threads) % 32 ^ distance);
 }
 
-unsigned cluster_rank() { return blockIdx.x % request.cluster; }
+unsigned cluster_rank() { return (request.only_x < 0 ? blockIdx.x : blockIdx.y) % request.cluster; }
 
 void cluster_arrive(bool releases) {
   if (current->arrivals > current->waits) fail("divergent cluster barrier: a second arrival with no wait between");
@@ -359,17 +359,23 @@ static bool release_cluster() {
   return true;
 }
 
+// Ranks wait for their twins of the same block, so they all take blocks in one order.
+static long long in_turn(long long turn, long long count) { return request.backwards && request.only_x < 0 ? count - 1 - turn : turn; }
+
 // Each block runs as far ahead of the others as it can.
 static void run_each_block(void (*prepare)()) {
   for (int turn = 0; turn < request.cluster && !*fault; ++turn) {
-    enter(cluster[request.backwards ? request.cluster - 1 - turn : turn]);
+    enter(cluster[in_turn(turn, request.cluster)]);
     prepare();
     run_block();
   }
 }
 
-static void run_cluster(long long first_block) {
-  for (int rank = 0; rank < request.cluster; ++rank) cluster[rank]->number = first_block + rank;
+static void run_cluster(long long number) {
+  for (int rank = 0; rank < request.cluster; ++rank) {
+    const long long own = number * request.cluster + rank;
+    cluster[rank]->number = request.only_x < 0 ? own : own * request.grid[0] + request.only_x;
+  }
   run_each_block(start_block);
   while (!*fault && release_cluster()) run_each_block(resume_block);
 }
@@ -399,12 +405,8 @@ const char* run(void (*body)(const void*), const Request* asked) {
   statics = {&among_statics, 0};
   if (request.cluster > 1) dl_iterate_phdr(find_statics, &among_statics);
   if (statics.bytes > kMostStaticBytes) return "over 48 KiB of `__shared__` variables";
-  const long long clusters = request.grid[0] * request.grid[1] * request.grid[2] / request.cluster;
-  for (long long turn = 0; turn < clusters && !*fault; ++turn) {
-    // Ranks wait for their twins of the same block, so they take blocks in one order.
-    const long long number = request.backwards && request.only_x < 0 ? clusters - 1 - turn : turn;
-    if (request.only_x < 0 || request.only_x == number % request.grid[0]) run_cluster(number * request.cluster);
-  }
+  const long long clusters = (request.only_x < 0 ? request.grid[0] : 1) * request.grid[1] * request.grid[2] / request.cluster;
+  for (long long turn = 0; turn < clusters && !*fault; ++turn) run_cluster(in_turn(turn, clusters));
   return fault;
 }
 

@@ -6,20 +6,27 @@ from opforge.families.collective.base import reads_too_much_in_one_shot
 from opforge.families.collective.epilogue.configurations import RowExchange
 from opforge.families.collective.epilogue.problem import RowsProblem
 from opforge.families.collective.epilogue.room import Room
-from opforge.generator import Choice
+from opforge.generator import Choice, Target
 
-# These two are estimates, from a multiprocessor's rate to L2 and the time of one more trip there.
+# Measured on an H200, with 8 ranks.
 # An eager one-shot saves a trip, and pays while one block gets up to this many bytes from all ranks.
-_MOST_ONE_SHOT_BYTES = 32 << 10
-# A crew costs a trip, and pays from this many bytes of a row's words and sums.
-_CREW_BYTES = 32 << 10
+_MOST_ONE_SHOT_BYTES = 8 << 10
+# A crew costs a trip, and pays only for f32 words.
+_CREW_WORD_BYTES = 4
 
 
-def choose(listed: Sequence[RowExchange], problem: RowsProblem, at_once: Callable[[RowExchange], int]) -> Choice:
+def choose(
+    listed: Sequence[RowExchange], problem: RowsProblem, target: Target, at_once: Callable[[RowExchange], int]
+) -> Choice:
     """`at_once` gives the runs that a configuration can have in flight."""
     able = [each for each in listed if Room(each, problem).refusal() is None]
+    # Ranks of several processes on one GPU count on idle multiprocessors, which may lie too far apart for a cluster.
+    if target.arch >= 90 and (problem.team.rank is None or problem.team.sharers == 1):
+        able = [each for each in able if each.crew == 1]
+    else:
+        able = [each for each in able if each.tiling.blocks == 1]
     eager = _snug([each for each in able if each.eager], problem)
-    in_one_piece = [each for each in eager if Room(each, problem).runs <= at_once(each)]
+    in_one_piece = [each for each in eager if max(1, Room(each, problem).runs) <= at_once(each)]
     if in_one_piece:
         return Choice(_eager(in_one_piece, problem), "the rows go through the inbox in one piece")
     snug = _snug([each for each in able if not each.eager], problem)
@@ -40,10 +47,13 @@ def _snug(candidates: Sequence[RowExchange], problem: RowsProblem) -> Sequence[R
 
 
 def _eager(candidates: Sequence[RowExchange], problem: RowsProblem) -> RowExchange:
+    """A row's letters take one multiprocessor longer than it takes a cluster to share the row's statistics."""
+    candidates = [each for each in candidates if each.tiling.blocks > 1] or candidates
     elements = min(problem.own.rows.width, candidates[0].tiling.columns) * problem.halves
+    received = elements * problem.sent.size * problem.team.ranks
     for each in candidates:
-        if not each.two_shot and elements * problem.sent.size * problem.team.ranks <= _MOST_ONE_SHOT_BYTES * each.crew:
+        if not each.two_shot and received <= _MOST_ONE_SHOT_BYTES * each.blocks_for_a_run:
             return each
     two_shot = [each for each in candidates if each.two_shot] or candidates
-    wants_crew = elements * (problem.sent.size + 4) >= _CREW_BYTES
+    wants_crew = problem.sent.size == _CREW_WORD_BYTES
     return (max if wants_crew else min)(two_shot, key=lambda each: each.crew)

@@ -20,7 +20,7 @@ class RowExchange:
     two_shot: bool
     tiling: Tiling
     crew: int = 1
-    """The blocks that share a row's letters, which take one multiprocessor longer than it takes to hand them on."""
+    """For cards with no clusters: the blocks that share a row's letters, and hand the sums on to one."""
     repeats: bool = False
     """A row is exchanged again for each pass over it, so that it need not fit in the buffer."""
 
@@ -33,8 +33,18 @@ class RowExchange:
         return self.tiling.threads
 
     @property
+    def reads_heap(self) -> bool:
+        """Whether it can read the ranks' x in place. Roots have read a row before any rank may overwrite it."""
+        return self.two_shot and not self.eager and not self.repeats
+
+    @property
+    def blocks_for_a_run(self) -> int:
+        return self.crew * self.tiling.blocks
+
+    @property
     def roll_call_blocks(self) -> int:
-        return int(self.eager)
+        """One calls the roll, but a grid has only whole clusters."""
+        return self.tiling.blocks if self.eager else 0
 
 
 # For each pattern, as (eager, two_shot): lanes and groups.
@@ -50,6 +60,8 @@ _TILES = {
     (False, False): ((256, 1),),
     (False, True): ((32, 1), (128, 2), (256, 2)),
 }
+# Eager, as lanes, groups and blocks.
+_CLUSTERS = ((64, 1, 8), (128, 1, 8))
 # Eager, as two_shot, lanes, groups and blocks.
 _CREWS = ((False, 256, 2, 4), (True, 256, 2, 4), (True, 512, 2, 2), (True, 512, 2, 4))
 
@@ -61,6 +73,7 @@ def configurations(owns_row: bool, halves: int) -> tuple[RowExchange, ...]:
     listed = [RowExchange(*pattern, tiling(*shape)) for pattern in shapes for shape in shapes[pattern]]
     if owns_row:
         listed += [RowExchange(True, two_shot, tiling(lanes, groups), crew) for two_shot, lanes, groups, crew in _CREWS]
+        listed += [RowExchange(True, two_shot, tiling(*shape)) for two_shot in (False, True) for shape in _CLUSTERS]
         listed += [RowExchange(False, True, _LOOPING, repeats=again) for again in (False, True)]
     # An eager thread holds all of its letters in registers at once.
     return tuple(each for each in listed if not each.eager or each.tiling.groups * halves <= 2)

@@ -15,6 +15,7 @@ from opforge.families.collective.epilogue.configurations import RowExchange, con
 from opforge.families.collective.epilogue.formula import PREFIX, OnSums, in_team, with_allreduce
 from opforge.families.collective.epilogue.problem import RowsProblem, make_problem, stacked
 from opforge.families.collective.epilogue.room import DESK_OFFSET, Room
+from opforge.families.collective.heap import example_team, reaching_twins, twins
 from opforge.families.epilogue import examples, plan, reference, variant
 from opforge.families.epilogue.definition import Epilogue
 from opforge.families.epilogue.formula import Formula, formula_named
@@ -26,13 +27,15 @@ from opforge.generator.contract import size_class
 from opforge.generator.elements import ElementType
 from opforge.generator.interval import Tolerance
 from opforge.generator.operands import TeamOperand
-from opforge.generator.team import TeamMemory
+from opforge.generator.team import MOST_RANKS, TeamMemory
 
+_FROM_HEAP = "_from_heap"
 _LISTED = (
     examples.CORE,
     "residual_rmsnorm_f32_f32_bf16",
     "residual_rmsnorm_block128_bf16_f32_e4m3",
     "swiglu_epilogue_f16_f32_f16",
+    "nvfp4_bf16_f32_e2m1",
 )
 
 
@@ -88,57 +91,68 @@ class TeamEpilogue(OnTeam):
         return [self._entry_for_problem(configuration, each, None) for each in problems if each.own.is_packed]
 
     def entry_named(self, configuration: RowExchange, name: str) -> Entry | None:
-        own_name, _, sent = name.rpartition("_sends_")
+        from_heap = name.endswith(_FROM_HEAP) and configuration.reads_heap
+        own_name, _, sent = (name.removesuffix(_FROM_HEAP) if from_heap else name).rpartition("_sends_")
         named = variant.Variant.named(own_name)
         if named is None or sent not in (F32.name, self.formula.input.name):
             return None
-        return self._entry_for(configuration, named, F32 if sent == F32.name else self.formula.input)
+        return self._entry_for(configuration, named, F32 if sent == F32.name else self.formula.input, from_heap)
 
     def _entry_for_problem(self, configuration: RowExchange, problem: RowsProblem, target: Target | None) -> Entry:
         own = variant.variant_for(self.formula, configuration.tiling, problem.own, target)
-        return self._entry_for(configuration, own, problem.sent)
+        return self._entry_for(configuration, own, problem.sent, problem.is_in_heap and configuration.reads_heap)
 
     @cache  # noqa: B019
-    def _entry_for(self, configuration: RowExchange, own: variant.Variant, sent: ElementType) -> Entry:
+    def _entry_for(self, configuration: RowExchange, own: variant.Variant, sent: ElementType, from_heap: bool) -> Entry:
         entry = variant.entry_for(self.formula, configuration.tiling, own)
         added = [*TEAM_FIELDS, Field.value("slots", "s32"), Field.value("annex", "u32")]
         added += [Field.value(f"{name}_pitch", "s64") for name in self.arrays_by_rank]
-        traits = {**entry.parameters.traits, "Sent": sent}
+        if from_heap:
+            added.append(Field.value("x_twins", "s64", MOST_RANKS))
+        traits = {**entry.parameters.traits, "Sent": sent, "kFromHeap": from_heap}
         if configuration.repeats:  # A batch is then an exchange, and must be the same in every layout.
             traits["kBatch"] = 1
         parameters = Parameters(entry.parameters.name, [*added, *entry.parameters.fields], traits)
-        return self._entry(replace(entry, name=f"{entry.name}_sends_{sent}", parameters=parameters), configuration)
+        name = f"{entry.name}_sends_{sent}{_FROM_HEAP if from_heap else ''}"
+        return self._entry(replace(entry, name=name, parameters=parameters), configuration)
 
     def refusal(self, configuration: RowExchange, problem: RowsProblem) -> str | None:
         return Room(configuration, problem).refusal()
 
     def choose(self, problem: RowsProblem, target: Target) -> Choice:
-        return choice.choose(self.configurations, problem, lambda each: self._most_crews(each, problem, target))
+        return choice.choose(self.configurations, problem, target, lambda each: self._most_crews(each, problem, target))
 
     def _launch_bound(self, configuration: Any) -> int:
         return 1 if configuration.tiling.loops else super()._launch_bound(configuration)
 
     def _most_crews(self, configuration: RowExchange, problem: RowsProblem, target: Target) -> int:
         resident = self._blocks_for_data(configuration, problem.team, target)
-        return min(resident // configuration.crew, Room(configuration, problem).most_crews)
+        if configuration.tiling.blocks > 1:  # A cluster lies in one group of multiprocessors, so some room is lost.
+            resident = resident * 3 // 4
+        return min(resident // configuration.blocks_for_a_run, Room(configuration, problem).most_crews)
 
     def plan(self, configuration: RowExchange, problem: RowsProblem, target: Target) -> Plan:
         team, tiling, room = problem.team, configuration.tiling, Room(configuration, problem)
+        plan.require_clusters(tiling, target)
         most_crews = self._most_crews(configuration, problem, target)
-        if configuration.crew > 1 and most_crews < 1:
+        if configuration.blocks_for_a_run > 1 and most_crews < 1:
             raise UnsupportedError(f"{configuration} needs more blocks at once than a rank's share of {target.name}")
-        blocks = configuration.roll_call_blocks + configuration.crew * max(1, min(room.runs, most_crews))
+        blocks = configuration.roll_call_blocks + configuration.blocks_for_a_run * max(1, min(room.runs, most_crews))
         entry = self._entry_for_problem(configuration, problem, target)
         arguments = plan.arguments(entry, tiling, problem.own) | {"slots": room.slots, "annex": room.annex}
         # Only where no rank can be late: the next kernel's waiting blocks could keep out one that a late rank awaits.
         arguments["releases_early"] = team.rank is None and team.ranks * blocks <= target.multiprocessors
+        arguments["x_twins"] = twins(team, self.formula.input, problem.pitches["x_pitch"])
         launch = self._launch(entry, configuration, problem, target, arguments, room.runs, blocks)
+        if entry.name.endswith(_FROM_HEAP):
+            launch = reaching_twins(launch, team, ["x"])
         return Plan([replace(launch, shared_bytes=4 * tiling.shared_floats * self.formula.statistics)])
 
     def problem_class(self, problem: RowsProblem) -> str:
         team, rows = problem.team, problem.own.rows
         sizes = f"rows<={size_class(rows.count)} width<={size_class(rows.width)}"
-        return f"ranks={team.ranks} per_gpu={team.sharers} sends={problem.sent} {sizes}"
+        in_heap = " heap=x" if problem.is_in_heap else ""
+        return f"ranks={team.ranks} per_gpu={team.sharers} sends={problem.sent} {sizes}{in_heap}"
 
     def reference(self, **inputs: Any) -> Mapping[str, np.ndarray]:
         """For a local team."""
@@ -167,8 +181,13 @@ class TeamEpilogue(OnTeam):
     def condition(self, name: str, values: np.ndarray, problem: RowsProblem) -> None:
         self._on_rank.condition(name, values, problem.own)
 
-    def example(self, ranks: int, m: int, n: int, partitions: int = 1) -> dict[str, Any]:
-        return self._in_team(examples.example(self.formula, m, n, partitions), TeamMemory.local(ranks))
+    def example(self, ranks: int, m: int, n: int, partitions: int = 1, heap: str = "none") -> dict[str, Any]:
+        return self._in_team(examples.example(self.formula, m, n, partitions), example_team(ranks, heap))
+
+    def flag_values(self, problem: RowsProblem) -> Mapping[str, Any]:
+        own = self._on_rank.flag_values(problem.own)
+        in_heap = {"heap": "x"} if problem.is_in_heap else {}
+        return {"ranks": problem.team.ranks, **{name: own[name] for name in ("m", "n", "partitions")}, **in_heap}
 
     def check_calls(self) -> Iterator[Mapping[str, Any]]:
         halves = self.formula.halves
@@ -178,6 +197,7 @@ class TeamEpilogue(OnTeam):
         yield self.example(2, 70, 16 * halves)
         yield self.example(4, 3, 4088 * halves)
         yield self.example(2, 2, 40000 * halves)
+        yield self.example(3, 11, 200 * halves, heap="x")
         # A buffer for one block, which takes several pieces.
         yield self.example(3, 9, 520 * halves) | {"team": TeamMemory.local(3, WithBarriers.block_bytes)}
 

@@ -5,9 +5,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from opforge.families.collective.base import CollectiveProblem, one_rank
+from opforge.families.collective.heap import offsets_in_heap, with_places
 from opforge.families.epilogue.definition import Epilogue
 from opforge.families.epilogue.problem import EpilogueProblem
 from opforge.families.stages.allreduce import AllReduce
+from opforge.families.stages.twin import GROUP
 from opforge.generator import Tensor
 from opforge.generator.elements import ElementType
 from opforge.generator.team import TeamMemory
@@ -19,6 +21,8 @@ class RowsProblem(CollectiveProblem):
     halves: int
     sent: ElementType
     """The type that crosses ranks."""
+    is_in_heap: bool
+    """Whether the other ranks can read x where it lies."""
 
 
 def make_problem(
@@ -36,10 +40,16 @@ def make_problem(
         shares |= _shares(left_out, tensors, team, pitches)
         own = epilogue.make_problem(**{**given, **shares})
     sent = allreduce.sent(own.rows)
-    action = f"{name}, sending {sent},"
-    return RowsProblem(
-        tensors | {"team": team}, team, action, own.rows.shape, pitches, own, epilogue.formula.halves, sent
-    )
+    offsets = offsets_in_heap(team, {"x": given["x"]})
+    is_sent_as_it_is = sent is allreduce.input and not allreduce.changes_x(own.rows)
+    is_in_heap = bool(offsets) and is_sent_as_it_is and _is_in_whole_groups(shares["x"], own.rows.width)
+    action = with_places(f"{name}, sending {sent},", offsets, ["x"] if is_in_heap else [])
+    halves = epilogue.formula.halves
+    return RowsProblem(tensors | {"team": team}, team, action, own.rows.shape, pitches, own, halves, sent, is_in_heap)
+
+
+def _is_in_whole_groups(x: Tensor, width: int) -> bool:
+    return x.is_dense and x.aligns(GROUP, width)
 
 
 def _has_residual_by_rank(given: Mapping[str, Any]) -> bool:

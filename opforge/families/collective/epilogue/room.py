@@ -41,14 +41,15 @@ class Room:
 
     @property
     def most_crews(self) -> int:
-        """How many the memory has room for at once. A crew is most often one block."""
+        """How many the memory has room for at once. A crew is most often one block, and may be a cluster."""
         configuration, team = self.configuration, self.problem.team
         if not configuration.eager:
             return min(team.buffer_bytes // (self._runs_in_a_piece * self._run_bytes), MOST_GROUPS)
         turns = shelves(team)
         if configuration.two_shot:
             turns = team.ranks * (self.annex if self.problem.sent.size == 2 else turns)
-        return turns // (configuration.threads // Eager.threads * self._words(self._groups_in_a_run))
+        threads = configuration.tiling.blocks * configuration.threads
+        return turns // (threads // Eager.threads * self._words(self._groups_in_a_run))
 
     def refusal(self) -> str | None:
         configuration, tiling = self.configuration, self.configuration.tiling

@@ -1,0 +1,1 @@
+"""`python -m benchmarks`: runs the parts, saves what they report, scores it, and writes the page from it."""
