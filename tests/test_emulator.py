@@ -121,6 +121,22 @@ def test_a_cluster_that_no_gpu_could_launch_is_refused():
         Launch(clustered.ENTRY, (6,), {})
 
 
+def test_libraries_take_turns_with_one_blocks_memory(python):
+    code = """
+import resource, sys
+import numpy as np
+import opforge
+
+operation = opforge.get(sys.argv[1])
+for configuration in operation.configurations[:8]:  # Each loads a library.
+    assert (operation(np.ones((2, 4, 64), "f"), config=configuration) == 2).all()
+    print(int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize())
+"""
+    first, *_, last = map(int, python("-c", code, F32).stdout.split())
+    block_bytes = 75 << 20
+    assert last - first < 3 * block_bytes
+
+
 # The thread stops within its launch, or within the loading of its kernel, until the child has ended.
 FORK = """
 import os, signal, sys, threading

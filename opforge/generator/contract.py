@@ -18,6 +18,8 @@ from opforge.generator.parameters import Parameters
 from opforge.generator.tensor import Tensor
 from opforge.generator.tiler import TVTiler
 
+LARGEST_CLUSTER = 8
+
 
 @dataclass(frozen=True)
 class Target:
@@ -71,8 +73,8 @@ class Entry:
     """The problem's tensors that it may read before `wait_for_producer()`."""
 
     def __post_init__(self) -> None:
-        if not 1 <= self.cluster <= 8:
-            raise UnsupportedError(f"a cluster has 1 to 8 blocks, not {self.cluster}")
+        if not 1 <= self.cluster <= LARGEST_CLUSTER:
+            raise UnsupportedError(f"a cluster has 1 to {LARGEST_CLUSTER} blocks, not {self.cluster}")
 
     @property
     def cluster_axis(self) -> int:

@@ -5,8 +5,9 @@ import os
 import struct
 import tempfile
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,16 +16,32 @@ import numpy as np
 
 from opforge.errors import DeviceError, TooLargeError
 from opforge.generator import Entry, Launch, Target
+from opforge.generator.contract import LARGEST_CLUSTER
 from opforge.runtime.device import GEOMETRY, Buffer, Device, Launcher, Operand, view
 from opforge.runtime.locks import freed_on_fork
 
 # A launch runs twice and restores its outputs in between, which must not undo another's update of an amax.
 _ONE_AT_A_TIME = freed_on_fork(threading.Lock())
 _PROTOTYPE = ctypes.CFUNCTYPE(ctypes.c_char_p, ctypes.c_char_p)
+# A block's stacks and shared memory take 75 MB, and a process may load hundreds of libraries, so they take turns.
+_idle_blocks: list[ctypes.Array[ctypes.c_void_p]] = []
+
+
+@contextmanager
+def _borrowed_blocks() -> Iterator[int]:
+    """The address of a cluster's worth of pointers, which the library fills in as it needs them."""
+    try:
+        blocks = _idle_blocks.pop()
+    except IndexError:
+        blocks = (ctypes.c_void_p * LARGEST_CLUSTER)()
+    try:
+        yield ctypes.addressof(blocks)
+    finally:
+        _idle_blocks.append(blocks)
 
 
 class _Library:
-    """A library keeps its fibers and shared memory in static storage, so each launch at a time has its own copy."""
+    """A library keeps the state of a launch in static storage, so each launch at a time has its own copy."""
 
     def __init__(self, binary: bytes) -> None:
         self.binary = binary
@@ -79,7 +96,8 @@ class Emulator(Device):
             request = parameters.ctypes.data, spans.ctypes.data, len(spans), *geometry, entry.cluster, entry.waits
 
             def run_once(backwards: bool, only_x: int = -1) -> None:
-                function(struct.pack("14q", *request, backwards, only_x))
+                with _borrowed_blocks() as blocks:
+                    function(struct.pack("15q", *request, backwards, only_x, blocks))
 
             if entry.ranks_along_x:
                 # Once, since a team's epochs cannot be taken back; every other rank runs its threads backwards.

@@ -17,9 +17,11 @@ dim3 blockDim, gridDim;
 namespace emulator {
 
 constexpr int kMostThreads = 1024, kMostCopies = 256, kMostSharedBytes = 256 << 10, kLineBytes = 16;
-constexpr int kMostBlocks = 8, kMostStaticBytes = 48 << 10;
+constexpr int kMostStaticBytes = 48 << 10;
 // A power of two would put the tops of all the stacks in the same few sets of the processor's cache.
 constexpr int kStackBytes = (64 << 10) + 576;
+
+struct Block;
 
 // Mirrored by runtime/emulator.py.
 struct Span { const char *low, *high; long long writable, readable_early; };
@@ -28,6 +30,7 @@ struct Request {
   const Span* spans;
   long long span_count, grid[3], block[3], shared_bytes, cluster, must_wait, backwards;
   long long only_x;  // Or -1. A team's ranks each run on a thread, in a copy of this library.
+  Block** blocks;    // One for each place in the cluster, lent for this launch. A null one is made here.
 };
 
 struct Copy { void* to; const void* from; int bytes, group; };
@@ -48,6 +51,7 @@ struct Fiber {
 };
 // One place in a cluster. Few of its pages are ever touched.
 struct Block {
+  const void* last_user;  // The library whose code the fibers begin in.
   long long number;
   bool has_exited;
   Thread threads[kMostThreads];
@@ -63,7 +67,7 @@ struct Block {
 
 static Request request;
 static void (*kernel)(const void*);
-static Block* cluster[kMostBlocks];
+static Block** cluster;
 static Block* block;
 static Thread* threads;
 static Thread* current;
@@ -391,6 +395,14 @@ static int find_statics(dl_phdr_info* library, size_t, void* known_address) {
   return false;
 }
 
+static bool claim(Block*& place) {
+  if (!place) place = static_cast<Block*>(calloc(1, sizeof(Block)));
+  if (!place) return false;
+  if (place->last_user != &request) memset(place->fibers, 0, sizeof(place->fibers));
+  place->last_user = &request;
+  return true;
+}
+
 const char* run(void (*body)(const void*), const Request* asked) {
   request = *asked;
   kernel = body;
@@ -398,9 +410,9 @@ const char* run(void (*body)(const void*), const Request* asked) {
   blockDim = dim3(request.block[0], request.block[1], request.block[2]);
   gridDim = dim3(request.grid[0], request.grid[1], request.grid[2]);
   thread_count = blockDim.x * blockDim.y * blockDim.z;
+  cluster = request.blocks;
   for (int rank = 0; rank < request.cluster; ++rank) {
-    if (!cluster[rank]) cluster[rank] = static_cast<Block*>(calloc(1, sizeof(Block)));
-    if (!cluster[rank]) return "the host has no room for a block's stacks";
+    if (!claim(cluster[rank])) return "the host has no room for a block's stacks";
   }
   statics = {&among_statics, 0};
   if (request.cluster > 1) dl_iterate_phdr(find_statics, &among_statics);
